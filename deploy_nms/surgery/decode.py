@@ -1,6 +1,6 @@
 """The function body's first part: from the node's inputs to FP32 scores and corners."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -61,9 +61,13 @@ class Decoder:
             case "cxcywh":
                 centre, size = op.halves(values, 3, 2)
                 before = after = op.Mul(size, 0.5)
+            case "cell":
+                origin, stride = self._cells()
+                offset, log_size = op.halves(values, 3, 2)
+                centre = op.Add(op.Mul(offset, stride), origin)
+                before = after = op.Mul(op.Mul(op.Exp(log_size), stride), 0.5)
             case "distribution":
-                anchors = self.per_anchor("anchors")
-                centre, stride = op.multi("Split", 2, op.Unsqueeze(anchors, [1]), [2, 1], axis=2)
+                centre, stride = self._cells()
                 chances, steps = self._bins(values, encoding.box_channels // 4)
                 expected = op.reduce("Sum", op.Mul(chances, steps), [4])
                 before, after = op.halves(op.Mul(expected, stride), 3, 2)
@@ -111,6 +115,11 @@ class Decoder:
             rows = op.Gather(op.Concat(self._kept, [0], axis=0), rows)
         return op.Cast(rows, to=INT32)
 
+    def _cells(self) -> Sequence[ir.Value]:
+        """Each anchor's [A,1,2] position and [A,1,1] stride."""
+        anchors = self._op.Unsqueeze(self.per_anchor("anchors"), [1])
+        return self._op.multi("Split", 2, anchors, [2, 1], axis=2)
+
     def _sum_of_channels(self, values: ir.Value, axis: int) -> ir.Value:
         op = self._op
         if axis == 2:
@@ -137,6 +146,10 @@ class Decoder:
         op = self._op
         if activation == "sigmoid":
             return op.Reciprocal(op.Add(op.Exp(op.Neg(values)), 1.0))
+        if activation == "clip":  # What Clip makes of NaN is up to the runtime.
+            return op.Where(
+                op.Greater(values, 1.0), 1.0, op.Where(op.Less(values, 0.0), 0.0, values)
+            )
         if activation == "softmax":
             powers = op.Exp(op.Sub(values, op.reduce("Max", values, [axis], keep=True)))
             return op.Div(powers, op.reduce("Sum", powers, [axis], keep=True))
