@@ -24,11 +24,11 @@ class Encoding:
     box_layout: Layout | Literal["per_class"] = "anchors_first"
     box_offset: int = 0
     box_channels: int = 4
-    box_format: BoxFormat | Literal["distribution"] = "xyxy"
+    box_format: BoxFormat | Literal["distribution", "cell"] = "xyxy"
     score_layout: Layout = "anchors_first"
     score_offset: int = 0
     num_classes: int = 0  # 0: every channel from score_offset on
-    activation: Activation = "none"
+    activation: Activation | Literal["clip"] = "none"
     background_class: int = -1
     has_objectness: bool = False
     objectness_layout: Layout = "anchors_first"
@@ -41,7 +41,7 @@ class Encoding:
         optional = {
             "objectness": self.has_objectness,
             "class_ids": self.has_class_ids,
-            "anchors": self.box_format == "distribution",
+            "anchors": self.box_format in ("distribution", "cell"),
         }
         return ("boxes", "scores", "thresholds", *(name for name in optional if optional[name]))
 

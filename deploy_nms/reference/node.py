@@ -97,6 +97,11 @@ def decoded_boxes(inputs: Mapping[str, Any], image: int, encoding: Encoding) -> 
     match encoding.box_format:
         case "cxcywh":
             first, second = first - second / 2, first + second / 2
+        case "cell":
+            anchors = torch.tensor(inputs["anchors"]).float()[:, None]
+            centre = first * anchors[..., 2:] + anchors[..., :2]
+            size = second.exp() * anchors[..., 2:]
+            first, second = centre - size / 2, centre + size / 2
         case "xywh":
             second = first + second
         case "yxyx":
@@ -121,4 +126,6 @@ def anchor_rows(array: NDArray[Any], layout: str) -> Tensor:
 def _activate(values: Tensor, activation: str) -> Tensor:
     if activation == "softmax":
         return values.softmax(dim=1)
+    if activation == "clip":
+        return values.clamp(0, 1)
     return values.sigmoid() if activation == "sigmoid" else values

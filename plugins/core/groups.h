@@ -72,6 +72,8 @@ NMS_INLINE float score_bound(const Head& head, int32_t anchor, float highest_raw
   float bound = highest_raw;
   if (problem.activation == Activation::none) {
     if (objectness < 0) return FLT_MAX;
+  } else if (problem.activation == Activation::clip) {
+    bound = clip(bound);
   } else {
     // A class has at most the share that it would have against the background alone.
     if (problem.activation == Activation::softmax) {

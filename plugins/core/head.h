@@ -81,6 +81,7 @@ struct Scorer {
   NMS_INLINE F operator()(F raw) const {
     if (activation == Activation::sigmoid) raw = sigmoid(raw);
     if (activation == Activation::softmax) raw = softmax(raw);
+    if (activation == Activation::clip) raw = clip(raw);
     return raw * objectness;
   }
 };
@@ -141,7 +142,8 @@ class Head {
     const Box c =
         problem.box_format == BoxFormat::distribution
             ? from_distributions(plane, first, anchor_of(id))
-            : from_coordinates(plane.half ? read<true>(plane, first) : read<false>(plane, first));
+            : from_coordinates(plane.half ? read<true>(plane, first) : read<false>(plane, first),
+                               anchor_of(id));
     box = ordered(c);
     return is_finite(c.x1) && is_finite(c.y1) && is_finite(c.x2) && is_finite(c.y2);
   }
@@ -176,20 +178,34 @@ class Head {
             plane.at<kHalf>(first + 2 * step), plane.at<kHalf>(first + 3 * step)};
   }
 
-  NMS_INLINE Box from_coordinates(const Box& values) const {
+  struct Cell {
+    float x, y, stride;
+  };
+
+  NMS_INLINE Cell cell_of(int32_t anchor) const {
+    const Plane anchors(problem.anchors, 0);
+    return {anchors.at(3 * anchor), anchors.at(3 * anchor + 1), anchors.at(3 * anchor + 2)};
+  }
+
+  static NMS_INLINE Box around(float x, float y, float width, float height) {
+    return {x - width / 2, y - height / 2, x + width / 2, y + height / 2};
+  }
+
+  NMS_INLINE Box from_coordinates(const Box& values, int32_t anchor) const {
     const auto [a, b, c, d] = values;
-    if (problem.box_format == BoxFormat::cxcywh)
-      return {a - c / 2, b - d / 2, a + c / 2, b + d / 2};
+    if (problem.box_format == BoxFormat::cxcywh) return around(a, b, c, d);
+    if (problem.box_format == BoxFormat::cell) {
+      const auto [x, y, stride] = cell_of(anchor);
+      return around(a * stride + x, b * stride + y, exp_any(c) * stride, exp_any(d) * stride);
+    }
     if (problem.box_format == BoxFormat::xywh) return {a, b, a + c, b + d};
     if (problem.box_format == BoxFormat::yxyx) return {b, a, d, c};
     return values;
   }
 
   NMS_INLINE Box from_distributions(const Plane& plane, int32_t first, int32_t anchor) const {
-    const Plane anchors(problem.anchors, 0);
     const int32_t bins = problem.box_bins, step = plane.channel_stride;
-    const float x = anchors.at(3 * anchor), y = anchors.at(3 * anchor + 1);
-    const float stride = anchors.at(3 * anchor + 2);
+    const auto [x, y, stride] = cell_of(anchor);
     Box reach{};
     for (int32_t side = 0; side < 4; ++side) {
       const float expected = Softmax(plane, first + side * bins * step, bins).mean_channel();

@@ -152,7 +152,7 @@ std::vector<Role> input_roles(const Attributes& attributes) {
   std::vector<Role> roles = {Role::boxes, Role::scores, Role::thresholds};
   if (attributes.has_objectness) roles.push_back(Role::objectness);
   if (attributes.has_class_ids) roles.push_back(Role::class_ids);
-  if (BoxFormat{attributes.box_format} == BoxFormat::distribution) roles.push_back(Role::anchors);
+  if (has_anchors(BoxFormat{attributes.box_format})) roles.push_back(Role::anchors);
   if (attributes.node == NodeType::soft_nms) return roles;
   roles.insert(roles.end(), {Role::num_dets, Role::det_classes, Role::det_indices});
   if (Vote{attributes.vote} == Vote::score) return roles;

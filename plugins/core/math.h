@@ -94,6 +94,17 @@ NMS_INLINE F exp_nonpositive(F x) {
   return (1.0f + (r + r2 * taylor)) * bit_cast<F>(exponent << 23) * 0x1p-64f;
 }
 
+NMS_INLINE float exp_any(float x) {
+  const float at_most_one = exp_nonpositive(-fabsf(x));
+  return x > 0 ? 1 / at_most_one : at_most_one;
+}
+
+// To the range from 0 to 1. It keeps NaN.
+template <class F>
+NMS_INLINE F clip(F x) {
+  return x > 1.0f ? splat<F>(1) : x < 0.0f ? F{} : x;
+}
+
 template <class F>
 NMS_INLINE F sigmoid(F x) {
   const F e = exp_nonpositive(x < 0.0f ? x : -x);

@@ -7,10 +7,14 @@ namespace deploy_nms {
 
 enum class NodeType : int32_t { soft_nms, box_voting };
 enum class Soft : int32_t { gaussian, linear, none };
-enum class BoxFormat : int32_t { xyxy, cxcywh, xywh, yxyx, distribution };
-enum class Activation : int32_t { none, sigmoid, softmax };
+enum class BoxFormat : int32_t { xyxy, cxcywh, xywh, yxyx, distribution, cell };
+enum class Activation : int32_t { none, sigmoid, softmax, clip };
 enum class Vote : int32_t { variance, score };
 enum class VarianceFormat : int32_t { log_variance, distribution };
+
+constexpr bool has_anchors(BoxFormat format) {
+  return format == BoxFormat::distribution || format == BoxFormat::cell;
+}
 
 // A range of a float tensor's channels. Strides count elements.
 struct View {

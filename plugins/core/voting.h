@@ -25,8 +25,7 @@ NMS_INLINE float precision(const Head& head, uint32_t id, int side) {
   }
   const float log_variance = plane.at(first);
   if (log_variance != log_variance) return 0;
-  const float inverse = exp_nonpositive(-smaller(fabsf(log_variance), kLargestLog));
-  return log_variance < 0 ? 1 / inverse : inverse;
+  return exp_any(-larger(smaller(log_variance, kLargestLog), -kLargestLog));
 }
 
 NMS_INLINE Sides precisions(const Head& head, uint32_t id) {

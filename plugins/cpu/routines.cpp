@@ -69,7 +69,7 @@ class Scan {
   float cutoff() const {
     const Problem& problem = head_.problem;
     if (problem.has_objectness || problem.activation == Activation::softmax) return -INFINITY;
-    if (problem.activation == Activation::none) return lowest_;
+    if (problem.activation != Activation::sigmoid) return lowest_;
     const float probability = smaller(lowest_ * 0.99f, 0.99f);
     return logf(probability / (1 - probability));
   }

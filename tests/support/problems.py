@@ -43,7 +43,7 @@ def settings():
 
 @st.composite
 def encodings(draw, classes):
-    box_format = draw(st.sampled_from(["xyxy", "cxcywh", "xywh", "yxyx", "distribution"]))
+    box_format = draw(st.sampled_from(["xyxy", "cxcywh", "xywh", "yxyx", "distribution", "cell"]))
     has_objectness = draw(st.booleans())
     return Encoding(
         box_layout=draw(LAYOUTS | st.just("per_class")),
@@ -53,7 +53,7 @@ def encodings(draw, classes):
         score_layout=draw(LAYOUTS),
         score_offset=draw(st.integers(0, 5)),
         num_classes=draw(st.sampled_from([classes, 0])),
-        activation=draw(st.sampled_from(["none", "sigmoid", "softmax"])),
+        activation=draw(st.sampled_from(["none", "sigmoid", "softmax", "clip"])),
         background_class=draw(st.sampled_from([-1, -1, 0, classes // 2, classes - 1])),
         has_objectness=has_objectness,
         objectness_layout=draw(LAYOUTS),
@@ -86,15 +86,19 @@ def problems(draw):
 
     def scores(channels, activation):
         size = (batch, anchors, channels)
-        values = rng.random(size) ** 4 if activation == "none" else rng.normal(-2, 2, size)
+        if activation in ("none", "clip"):
+            values = rng.random(size) ** 4 * (1.1 if activation == "clip" else 1)
+        else:
+            values = rng.normal(-2, 2, size)
         # Under a softmax, equal logits would give near-ties and not exact ones.
         return np.round(values * 8) / 8 if ties and activation != "softmax" else values
 
     stored = partial(_stored, draw, rng, spoiled)
     per_box = (batch, anchors, classes) if encoding.box_layout == "per_class" else (batch, anchors)
     inputs = {}
-    if encoding.box_format == "distribution":
-        boxes = rng.normal(0, 2, (*per_box, encoding.box_channels))
+    if "anchors" in encoding.inputs:
+        spread = 1 if encoding.box_format == "cell" else 2
+        boxes = rng.normal(0, spread, (*per_box, encoding.box_channels))
         cells = [*crowd(rng, anchors).T[:2], rng.choice([8, 16], anchors)]
         inputs["anchors"] = np.stack(cells, axis=1).astype(np.float32)
     else:
