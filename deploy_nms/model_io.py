@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +14,12 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from deploy_nms.errors import DeployNmsError
+from deploy_nms.external_data import check_locations, real_path, unreadable
 from deploy_nms.files import atomic_output
 
 ModelSource = str | os.PathLike[str] | onnx.ModelProto
+# Initializers and tensor attributes, each with a function that replaces it.
+_Tensors = Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]
 
 # Shapes and axes are smaller than this. Shape inference cannot read them from external data.
 SMALL_TENSOR_BYTES = 1024
@@ -36,6 +39,7 @@ def load_model(source: ModelSource) -> ir.Model:
         raise DeployNmsError(f"Expected a path or an onnx.ModelProto, not {type(source).__name__}.")
     if not (proto.ir_version and proto.opset_import and proto.graph.output):
         raise DeployNmsError(f"{label} is not an ONNX model, or is truncated.")
+    check_locations(proto, folder)
     try:
         model = ir.from_proto(proto)
         if "ai.onnx" in model.opset_imports:
@@ -44,17 +48,14 @@ def load_model(source: ModelSource) -> ir.Model:
         model.graph.sort()
     except (ir.serde.SerdeError, ValueError) as error:
         raise DeployNmsError(f"{label} is not a valid ONNX model: {_root(error)}") from error
-    replace_tensors(model, lambda tensor: _attach(tensor, folder))
+    if folder:
+        replace_tensors(model, partial(_attach, folder))
     return model
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:
     """A ModelProto that holds all its weights, as `onnx.load` returns."""
-
-    def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        return _read_tensor(tensor) if isinstance(tensor, ir.ExternalTensor) else tensor
-
-    replace_tensors(model, in_memory)
+    replace_tensors(model, _in_memory)
     return ir.to_proto(model)
 
 
@@ -65,15 +66,17 @@ def save_model(model: ir.Model, path: Path, *, source: Path, keep: set[Path]) ->
     """
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 (never raise)
         raise DeployNmsError(f"Cannot write {path}: it is a folder or a device, not a file.")
-    if _real(path) in keep:
+    if real_path(path) in keep:
         raise DeployNmsError(f"Cannot write {path}: it holds the weights of {source}.")
+    for tensor, store in _function_tensors(model):  # onnx-ir would leave their data behind.
+        store(_in_memory(tensor))
     with atomic_output(path) as scratch:
         data = _data_path(path, keep) if data_files(model) else None
         ir.save(model, scratch, "protobuf", data and data.name, SMALL_TENSOR_BYTES + 1)
         if path.exists():
             shutil.copymode(path, scratch)
         if data:
-            if _real(path) != _real(source):
+            if real_path(path) != real_path(source):
                 path.unlink(missing_ok=True)  # An older model must never meet the new weights.
             scratch.with_name(data.name).replace(data)
     return [path, data] if data else [path]
@@ -82,7 +85,7 @@ def save_model(model: ir.Model, path: Path, *, source: Path, keep: set[Path]) ->
 def data_files(model: ir.Model) -> set[Path]:
     """The real paths of the model's external data."""
     paths = {tensor.path for tensor, _ in _tensors(model) if isinstance(tensor, ir.ExternalTensor)}
-    return set(map(_real, paths))
+    return set(map(real_path, paths))
 
 
 def replace_tensors(
@@ -93,23 +96,53 @@ def replace_tensors(
             store(replacement)
 
 
-def _tensors(
-    model: ir.Model,
-) -> Iterator[tuple[ir.TensorProtocol, Callable[[ir.TensorProtocol], None]]]:
-    """Every initializer and tensor attribute, with a function that replaces it."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        for graph in (root, *root.subgraphs()):
-            for value in graph.initializers.values():
-                if value.const_value is not None:
-                    yield value.const_value, partial(setattr, value, "const_value")
-            for node in graph:
-                for name, attribute in list(node.attributes.items()):
-                    if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                        yield attribute.as_tensor(), partial(_set_attribute, node, name)
+def _tensors(model: ir.Model) -> _Tensors:
+    yield from _graph_tensors(model.graph)
+    yield from _function_tensors(model)
 
 
-def _set_attribute(node: ir.Node, name: str, tensor: ir.TensorProtocol) -> None:
-    node.attributes[name] = ir.AttrTensor(name, tensor)
+def _function_tensors(model: ir.Model) -> _Tensors:
+    for function in model.functions.values():
+        yield from _attribute_tensors(function.attributes)
+        yield from _graph_tensors(function.graph)
+
+
+def _graph_tensors(graph: ir.Graph) -> _Tensors:
+    for value in graph.initializers.values():
+        if value.const_value is not None:
+            yield value.const_value, partial(setattr, value, "const_value")
+    for node in graph:
+        yield from _attribute_tensors(node.attributes)
+
+
+def _attribute_tensors(attributes: MutableMapping[str, ir.Attr]) -> _Tensors:
+    for name, attribute in list(attributes.items()):
+        if attribute.is_ref():
+            continue
+        if attribute.type == ir.AttributeType.TENSOR:
+            yield attribute.as_tensor(), partial(_set_tensor, attributes, name)
+        elif attribute.type == ir.AttributeType.TENSORS:
+            for index, tensor in enumerate(attribute.as_tensors()):
+                yield tensor, partial(_set_one_of, attributes, name, index)
+        elif attribute.type == ir.AttributeType.GRAPH:
+            yield from _graph_tensors(attribute.as_graph())
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            for graph in attribute.as_graphs():
+                yield from _graph_tensors(graph)
+
+
+def _set_tensor(
+    attributes: MutableMapping[str, ir.Attr], name: str, tensor: ir.TensorProtocol
+) -> None:
+    attributes[name] = ir.AttrTensor(name, tensor)
+
+
+def _set_one_of(
+    attributes: MutableMapping[str, ir.Attr], name: str, index: int, tensor: ir.TensorProtocol
+) -> None:
+    tensors = list(attributes[name].as_tensors())
+    tensors[index] = tensor
+    attributes[name] = ir.AttrTensors(name, tensors)
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -133,37 +166,29 @@ def _check_connected(graph: ir.Graph) -> None:
             raise ValueError(f"nothing produces the tensor {value.name!r}.")
 
 
-def _attach(tensor: ir.TensorProtocol, folder: Path | None) -> ir.TensorProtocol:
+def _attach(folder: Path, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     """Point an external tensor at the model's folder, and check that all of it is there."""
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
-    location = repr(str(tensor.location))
-    if folder is None:
-        raise DeployNmsError(
-            f"The ModelProto's weights are in {location}, and it does not say in which folder. "
-            "Pass the model's path instead."
-        )
     tensor.base_dir = folder
     try:
-        path, start = _real(tensor.path), tensor.offset or 0
-        if not path.is_relative_to(_real(folder)):
-            raise ValueError("it lies outside the model's folder")
-        if not path.is_file():
-            raise ValueError(f"there is no such file in {folder}")
+        path, start = Path(tensor.path), tensor.offset or 0
         if start + tensor.nbytes > path.stat().st_size or start < 0:
             raise ValueError("it is truncated")
         if tensor.length not in (None, 0, tensor.nbytes):
             raise ValueError(f"the length of {tensor.name!r} does not fit its shape")
         if tensor.nbytes <= SMALL_TENSOR_BYTES:
-            return _read_tensor(tensor)
+            return _in_memory(tensor)
         tensor.numpy()  # Maps the file without reading it, under onnx-ir's rules for links.
         tensor.release()
     except (OSError, ValueError, TypeError) as error:
-        raise DeployNmsError(f"Cannot read the external data {location}: {error}.") from error
+        raise unreadable(str(tensor.location), error) from error
     return tensor
 
 
-def _read_tensor(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
+def _in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
     buffer = io.BytesIO()
     tensor.tofile(buffer)
     proto = onnx.TensorProto(
@@ -178,14 +203,10 @@ def _read_tensor(tensor: ir.ExternalTensor) -> ir.TensorProtocol:
 def _data_path(path: Path, keep: set[Path]) -> Path:
     """NAME.data, unless the input's weights are there: then the first free NAME.1.data and on."""
     usual = path.with_name(f"{path.name}.data")
-    if _real(usual) not in keep:
+    if real_path(usual) not in keep:
         return usual
     numbered = (path.with_name(f"{path.name}.{number}.data") for number in itertools.count(1))
     return next(data for data in numbered if not data.exists())
-
-
-def _real(path: str | Path) -> Path:
-    return Path(os.path.realpath(path))
 
 
 def _root(error: BaseException) -> BaseException:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="false")
 os.environ.setdefault("DEPLOY_NMS_CACHE", str(Path(__file__).parents[1] / "build" / "cache"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # The reference's tensors are too small to share.
