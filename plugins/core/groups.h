@@ -64,27 +64,34 @@ struct Grouping {
   }
 };
 
-// A finite value, 0 or more, that no finite final score of the group exceeds.
-NMS_INLINE float score_bound(const Head& head, int32_t anchor, float highest_raw) {
+// A finite value, 0 or more, that no finite final score exceeds, given the highest raw one.
+// `background` is the background's raw score, and matters only to a softmax.
+template <class F>
+NMS_INLINE F score_bound(Activation activation, F highest, F objectness, F background) {
   constexpr float kMargin = 1.001f;  // Rounding keeps an activation from being quite monotonic.
-  const Problem& problem = head.problem;
-  const float objectness = head.objectness(anchor);
-  float bound = highest_raw;
-  if (problem.activation == Activation::none) {
-    if (objectness < 0) return FLT_MAX;
-  } else if (problem.activation == Activation::clip) {
-    bound = clip(bound);
-  } else {
-    // A class has at most the share that it would have against the background alone.
-    if (problem.activation == Activation::softmax) {
-      bound = problem.background_class < 0
-                  ? INFINITY
-                  : bound - head.scores.at(head.scores.position(anchor, problem.background_class));
-    }
-    bound = sigmoid(bound) * kMargin;
+  // A class has at most the share that it would have against the background alone.
+  if (activation == Activation::softmax) highest -= background;
+  if (activation == Activation::clip) {
+    highest = clip(highest);
+  } else if (activation != Activation::none) {
+    highest = sigmoid(highest) * kMargin;
   }
-  bound *= objectness;
-  return bound > 0 ? smaller(bound, FLT_MAX) : 0;
+  const F bound = smaller(larger(highest * objectness, F{}), splat<F>(FLT_MAX));
+  if (activation != Activation::none) return bound;
+  return objectness < 0.0f ? splat<F>(FLT_MAX) : bound;
+}
+
+NMS_INLINE bool bound_needs_background(const Problem& problem) {
+  return problem.activation == Activation::softmax && problem.background_class >= 0;
+}
+
+NMS_INLINE float score_bound(const Head& head, int32_t anchor, float highest) {
+  const Problem& problem = head.problem;
+  const float background =
+      bound_needs_background(problem)
+          ? head.scores.at(head.scores.position(anchor, problem.background_class))
+          : -INFINITY;
+  return score_bound(problem.activation, highest, head.objectness(anchor), background);
 }
 
 }  // namespace deploy_nms

@@ -32,50 +32,67 @@ struct Plane {
   }
 };
 
+// One number for each of x1, y1, x2 and y2.
+struct Sides {
+  float of[4];
+
+  // Moves the others down. Indexing by a loop's counter would take them out of a GPU's registers.
+  NMS_INLINE void push(float last) { *this = {{of[1], of[2], of[3], last}}; }
+};
+
 // Over `count` channels. Its moments are about the mode, where rounding harms them least.
+template <class F>
 struct Softmax {
-  float highest = -INFINITY;
-  int32_t mode = 0;
-  float sum = 0, first_moment = 0, second_moment = 0;
+  F highest = splat<F>(-INFINITY);
+  F mode{}, sum{}, first_moment{}, second_moment{};
 
   Softmax() = default;
-  NMS_INLINE Softmax(const Plane& plane, int32_t first, int32_t count) {
-    plane.half ? measure<true>(plane, first, count) : measure<false>(plane, first, count);
-  }
-
-  template <class F>
-  NMS_INLINE F operator()(F logit) const {
-    return exp_nonpositive(logit - highest) / sum;
-  }
-  NMS_INLINE float mean_channel() const { return static_cast<float>(mode) + first_moment / sum; }
-  NMS_INLINE float channel_variance() const {
-    return second_moment / sum - (first_moment / sum) * (first_moment / sum);
-  }
-
- private:
-  template <bool kHalf>
-  NMS_INLINE void measure(const Plane& plane, int32_t first, int32_t count) {
-    const int32_t step = plane.channel_stride;
+  template <class Logits>
+  NMS_INLINE Softmax(const Logits& logit_at, int32_t count) {
     for (int32_t i = 0; i < count; ++i) {
-      const float logit = plane.at<kHalf>(first + i * step);
-      mode = logit > highest ? i : mode;
+      const F logit = logit_at(i);
+      mode = logit > highest ? splat<F>(static_cast<float>(i)) : mode;
       highest = larger(logit, highest);
     }
     for (int32_t i = 0; i < count; ++i) {
-      const float power = exp_nonpositive(plane.at<kHalf>(first + i * step) - highest);
-      const float distance = static_cast<float>(i - mode);
+      const F power = exp_nonpositive(logit_at(i) - highest);
+      const F distance = static_cast<float>(i) - mode;
       sum += power;
       first_moment += power * distance;
       second_moment += power * distance * distance;
     }
   }
+
+  template <class Logit>
+  NMS_INLINE Logit operator()(Logit logit) const {
+    return exp_nonpositive(logit - highest) / sum;
+  }
+  NMS_INLINE F mean_channel() const { return mode + first_moment / sum; }
+  NMS_INLINE F channel_variance() const {
+    return second_moment / sum - (first_moment / sum) * (first_moment / sum);
+  }
 };
+
+template <bool kHalf>
+struct Channels {
+  const Plane& plane;
+  int32_t first;
+
+  NMS_INLINE float operator()(int32_t i) const {
+    return plane.at<kHalf>(first + i * plane.channel_stride);
+  }
+};
+
+NMS_INLINE Softmax<float> softmax_of(const Plane& plane, int32_t first, int32_t count) {
+  if (plane.half) return {Channels<true>{plane, first}, count};
+  return {Channels<false>{plane, first}, count};
+}
 
 // Turns one anchor's raw scores into final ones.
 struct Scorer {
   Activation activation;
   float objectness;
-  Softmax softmax;
+  Softmax<float> softmax;
 
   template <class F>
   NMS_INLINE F operator()(F raw) const {
@@ -123,14 +140,17 @@ class Head {
   NMS_INLINE float objectness(int32_t anchor) const {
     if (!problem.has_objectness) return 1;
     const Plane plane(problem.objectness, image);
-    const float raw = plane.at(plane.position(anchor, 0));
+    return activated_objectness(plane.at(plane.position(anchor, 0)));
+  }
+  template <class F>
+  NMS_INLINE F activated_objectness(F raw) const {
     return problem.objectness_activation == Activation::sigmoid ? sigmoid(raw) : raw;
   }
 
   NMS_INLINE Scorer scorer(int32_t anchor) const {
     Scorer scorer{problem.activation, objectness(anchor), {}};
     if (problem.activation == Activation::softmax) {
-      scorer.softmax = Softmax(scores, scores.position(anchor, 0), problem.num_classes);
+      scorer.softmax = softmax_of(scores, scores.position(anchor, 0), problem.num_classes);
     }
     return scorer;
   }
@@ -139,13 +159,25 @@ class Head {
   NMS_INLINE bool decode(uint32_t id, Box& box) const {
     const Plane plane(problem.boxes, image);
     const int32_t first = position_in(plane, id);
-    const Box c =
-        problem.box_format == BoxFormat::distribution
-            ? from_distributions(plane, first, anchor_of(id))
-            : from_coordinates(plane.half ? read<true>(plane, first) : read<false>(plane, first),
-                               anchor_of(id));
-    box = ordered(c);
-    return is_finite(c.x1) && is_finite(c.y1) && is_finite(c.x2) && is_finite(c.y2);
+    if (problem.box_format != BoxFormat::distribution) {
+      const Box values = plane.half ? read<true>(plane, first) : read<false>(plane, first);
+      return order(from_coordinates(values, anchor_of(id)), box);
+    }
+    const int32_t bins = problem.box_bins;
+    Sides means{};
+    for (int32_t side = 0; side < 4; ++side) {
+      means.push(
+          softmax_of(plane, first + side * bins * plane.channel_stride, bins).mean_channel());
+    }
+    return decode(id, means, box);
+  }
+
+  // The same, given the mean bins of its distributions.
+  NMS_INLINE bool decode(uint32_t id, const Sides& means, Box& box) const {
+    const auto [x, y, stride] = cell_of(anchor_of(id));
+    const auto [left, top, right, bottom] = means.of;
+    return order({x - left * stride, y - top * stride, x + right * stride, y + bottom * stride},
+                 box);
   }
 
   // Where a row of this image lies in a [B,K] array.
@@ -171,6 +203,11 @@ class Head {
   }
 
  private:
+  static NMS_INLINE bool order(const Box& c, Box& box) {
+    box = ordered(c);
+    return is_finite(c.x1) && is_finite(c.y1) && is_finite(c.x2) && is_finite(c.y2);
+  }
+
   template <bool kHalf>
   static NMS_INLINE Box read(const Plane& plane, int32_t first) {
     const int32_t step = plane.channel_stride;
@@ -201,17 +238,6 @@ class Head {
     if (problem.box_format == BoxFormat::xywh) return {a, b, a + c, b + d};
     if (problem.box_format == BoxFormat::yxyx) return {b, a, d, c};
     return values;
-  }
-
-  NMS_INLINE Box from_distributions(const Plane& plane, int32_t first, int32_t anchor) const {
-    const int32_t bins = problem.box_bins, step = plane.channel_stride;
-    const auto [x, y, stride] = cell_of(anchor);
-    Box reach{};
-    for (int32_t side = 0; side < 4; ++side) {
-      const float expected = Softmax(plane, first + side * bins * step, bins).mean_channel();
-      reach = {reach.y1, reach.x2, reach.y2, expected * stride};  // An array would leave registers.
-    }
-    return {x - reach.x1, y - reach.y1, x + reach.x2, y + reach.y2};
   }
 };
 

@@ -5,23 +5,23 @@
 
 namespace deploy_nms {
 
-// One number for each of x1, y1, x2 and y2.
-struct Sides {
-  float of[4];
-};
+// The inverse variance of a side, given that of its bins. A variance that is NaN gives 0.
+NMS_INLINE float precision_of_bins(const Head& head, uint32_t id, float variance) {
+  constexpr float kLeastVariance = 1e-6f;
+  const float stride = Plane(head.problem.voting.strides, 0).at(head.anchor_of(id));
+  return larger(1 / (variance * stride * stride + kLeastVariance), 0.0f);
+}
 
-// The inverse variance of one side of a candidate's box. A variance that is NaN gives 0.
+// The inverse variance of one side of a candidate's box.
 NMS_INLINE float precision(const Head& head, uint32_t id, int side) {
   constexpr float kLargestLog = 40;  // Keeps the weighted sums within FP32.
-  constexpr float kLeastVariance = 1e-6f;
   const Voting& voting = head.problem.voting;
   const Plane plane(voting.variance, head.image);
   const int32_t first =
       head.position_in(plane, id) + side * voting.variance_bins * plane.channel_stride;
   if (voting.variance_format == VarianceFormat::distribution) {
-    const float stride = Plane(voting.strides, 0).at(head.anchor_of(id));
-    const float variance = Softmax(plane, first, voting.variance_bins).channel_variance();
-    return larger(1 / (variance * stride * stride + kLeastVariance), 0.0f);
+    return precision_of_bins(head, id,
+                             softmax_of(plane, first, voting.variance_bins).channel_variance());
   }
   const float log_variance = plane.at(first);
   if (log_variance != log_variance) return 0;
@@ -31,9 +31,7 @@ NMS_INLINE float precision(const Head& head, uint32_t id, int side) {
 NMS_INLINE Sides precisions(const Head& head, uint32_t id) {
   if (head.problem.voting.vote == Vote::score) return {{1, 1, 1, 1}};
   Sides sides{};
-  for (int side = 0; side < 4; ++side) {
-    sides = {{sides.of[1], sides.of[2], sides.of[3], precision(head, id, side)}};  // In registers.
-  }
+  for (int side = 0; side < 4; ++side) sides.push(precision(head, id, side));
   return sides;
 }
 
@@ -46,8 +44,8 @@ class Election {
  public:
   uint32_t id = 0;  // Of the pick.
   int32_t pick_class = 0;
-  Box box{};
-  bool held = false;  // Not for padding, nor for a row that names no finite box.
+  Box box{};          // For the caller to decode, and to call the election off if it is not finite.
+  bool held = false;  // Not for padding, nor for a row that names no candidate.
 
   // Shifts are from the pick's own sides, so that large coordinates cost no accuracy.
   Sides weights{}, shifts{};
@@ -61,17 +59,20 @@ class Election {
     if (anchor < 0 || anchor >= problem.num_anchors || column < 0 || column >= problem.num_classes)
       return;
     id = head.id(anchor, column);
-    held = head.decode(id, box);
+    held = true;
+  }
+
+  // No candidate votes unless its IoU is above this.
+  NMS_INLINE float least_overlap() const {
+    return voting_.vote == Vote::score ? kScoreVotingIou * 0.999f : 0;
   }
 
   // The weight of a candidate of the pick's class, before its precisions. 0 is no vote.
-  NMS_INLINE float weight(Key key, const Box& other) const {
-    constexpr float kScoreVotingIou = 0.8f;
-    const bool is_pick = id_of(key) == id;
-    if (!is_pick && !intersect(box, other)) return 0;
-    const float overlap = is_pick ? 1 : iou(box, other);
-    if (voting_.vote == Vote::score) return overlap >= kScoreVotingIou ? score_of(key) : 0;
-    return overlap > 0 ? exp_nonpositive(-(1 - overlap) * (1 - overlap) / *voting_.sigma) : 0;
+  template <class F>
+  NMS_INLINE F weight(F score, F overlap) const {
+    if (voting_.vote == Vote::score) return overlap >= kScoreVotingIou ? score : F{};
+    return overlap > 0.0f ? exp_nonpositive(-(1.0f - overlap) * (1.0f - overlap) / *voting_.sigma)
+                          : F{};
   }
 
   NMS_INLINE void add(float weight, const Box& other, const Sides& precisions) {
@@ -90,6 +91,8 @@ class Election {
   }
 
  private:
+  static constexpr float kScoreVotingIou = 0.8f;
+
   NMS_INLINE float moved(float original, int side) const {
     const float mean = original + shifts.of[side] / weights.of[side];
     return is_finite(mean) ? mean : original;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/divide.h"
+
 namespace deploy_nms::cpu {
 namespace {
 
@@ -9,18 +11,12 @@ constexpr size_t kUnsorted = 32;  // Sorting so few costs more than it saves.
 
 }  // namespace
 
-// Cuts across the wider extent, at a power of two, where the tree's own nodes part.
+// Cuts at a power of two, where the tree's own nodes part.
 void BoxTree::arrange(Item* items, size_t count) {
   if (count <= kUnsorted) return;
-  Box extent{FLT_MAX, FLT_MAX, -FLT_MAX, -FLT_MAX};
-  for (const Item* item = items; item != items + count; ++item) {
-    extent = {smaller(item->x, extent.x1), smaller(item->y, extent.y1), larger(item->x, extent.x2),
-              larger(item->y, extent.y2)};
-  }
-  const auto axis = extent.x2 - extent.x1 > extent.y2 - extent.y1 ? &Item::x : &Item::y;
   const size_t first = size_t{1} << (63 - leading_zeros(count - 1));
-  std::nth_element(items, items + first, items + count,
-                   [axis](const Item& a, const Item& b) { return a.*axis < b.*axis; });
+  divide_by_position(items, items + first, items + count,
+                     [](const Item& item) { return Point{item.x, item.y}; });
   arrange(items, first);
   arrange(items + first, count - first);
 }

@@ -26,6 +26,17 @@ class BoxTree {
   // Calls `visit(slot, iou)` for each slot whose IoU with `box` is above `threshold` >= 0.
   template <class Visit>
   void find(const Box& box, float threshold, Visit&& visit) const {
+    find_by_lane(box, threshold, [&](size_t first, uint32_t lanes, Floats overlaps) {
+      for (; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        visit(first + lane, overlaps[lane]);
+      }
+    });
+  }
+
+  // The same, as `visit(first_slot, lanes, ious)` with a bit for each such slot of a vector.
+  template <class Visit>
+  void find_by_lane(const Box& box, float threshold, Visit&& visit) const {
     descend(starts_.size() - 1, 0, box, threshold, visit);
   }
 
@@ -49,10 +60,8 @@ class BoxTree {
       return;
     }
     const Floats overlaps = iou(box, node);
-    for (lanes &= bits(overlaps > threshold); lanes; lanes &= lanes - 1) {
-      const int lane = __builtin_ctz(lanes);
-      visit(index * kLanes + lane, overlaps[lane]);
-    }
+    lanes &= bits(overlaps > threshold);
+    if (lanes) visit(index * kLanes, lanes, overlaps);
   }
 
   std::vector<Corners<Floats>> nodes_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/attributes.h"
+#include "cpu/distributions.h"
 
 namespace deploy_nms::cpu {
 
@@ -42,27 +43,29 @@ std::vector<Key> ScannedGroups::open(float lowest) const {
   return keys;
 }
 
-std::vector<Candidate> with_finite_boxes(const Head& head, const std::vector<Key>& keys) {
-  // Filled in place: a candidate put together elsewhere would be reloaded wider than it was stored.
-  std::vector<Candidate> candidates(keys.size());
-  size_t count = 0;
-  bool finite = false;
-  int32_t decoded = -1;  // An anchor's classes come together, and usually share its box.
-  for (const Key key : keys) {
-    const uint32_t id = id_of(key);
-    Candidate& candidate = candidates[count];
-    if (head.box_number(id) != decoded) {
-      finite = head.decode(id, candidate.box);
-      decoded = head.box_number(id);
-    } else if (finite) {
-      candidate.box = candidates[count - 1].box;
+std::vector<Candidate> with_finite_boxes(const Head& head, const Routines& routines,
+                                         const std::vector<Key>& keys) {
+  const Problem& problem = head.problem;
+  const auto decode_all = [&](auto decode) {
+    // Filled in place: a candidate put together elsewhere would be reloaded wider than it was
+    // stored.
+    std::vector<Candidate> candidates(keys.size());
+    size_t count = 0;
+    for (size_t i = 0; i < keys.size(); ++i) {
+      Candidate& candidate = candidates[count];
+      candidate.key = keys[i];
+      candidate.label = head.label_of(id_of(keys[i]));
+      if (decode(i, candidate.box)) ++count;
     }
-    candidate.key = key;
-    candidate.label = head.label_of(id);
-    if (finite) ++count;
+    candidates.resize(count);
+    return candidates;
+  };
+  if (problem.box_format != BoxFormat::distribution) {
+    return decode_all([&](size_t i, Box& box) { return head.decode(id_of(keys[i]), box); });
   }
-  candidates.resize(count);
-  return candidates;
+  const Distributions distributions(head, routines, problem.boxes, problem.box_bins, keys);
+  return decode_all(
+      [&](size_t i, Box& box) { return head.decode(id_of(keys[i]), distributions.means(i), box); });
 }
 
 }  // namespace deploy_nms::cpu

@@ -38,7 +38,9 @@ class ScannedGroups {
   const int32_t size_;
 };
 
-std::vector<Candidate> with_finite_boxes(const Head& head, const std::vector<Key>& keys);
+// Keeps the order of `keys`.
+std::vector<Candidate> with_finite_boxes(const Head& head, const Routines& routines,
+                                         const std::vector<Key>& keys);
 
 template <class Wanted>
 void keep_if(std::vector<Key>& keys, Wanted wanted) {

@@ -4,6 +4,8 @@
 #include <array>
 #include <numeric>
 
+#include "cpu/divide.h"
+
 namespace deploy_nms::cpu {
 namespace {
 
@@ -11,22 +13,6 @@ constexpr int32_t kLeafSize = Columns::kMaxWidth;
 
 // Anchor order keeps neighbours roughly together. Doing better pays only for this many picks.
 constexpr int32_t kPicksWorthSorting = 400;
-
-Box enclosing(const Box& a, const Box& b) {
-  return {smaller(a.x1, b.x1), smaller(a.y1, b.y1), larger(a.x2, b.x2), larger(a.y2, b.y2)};
-}
-
-// Puts `middle` in its place along the axis on which the boxes are more spread out.
-void divide_by_position(const Candidate** first, const Candidate** middle, const Candidate** end) {
-  Box spread = {INFINITY, INFINITY, -INFINITY, -INFINITY};
-  for (const Candidate** member = first; member != end; ++member) {
-    const Box& box = (*member)->box;
-    spread = enclosing(spread, {box.x1, box.y1, box.x1, box.y1});
-  }
-  const auto axis = spread.x2 - spread.x1 > spread.y2 - spread.y1 ? &Box::x1 : &Box::y1;
-  std::nth_element(first, middle, end,
-                   [=](auto* a, auto* b) { return a->box.*axis < b->box.*axis; });
-}
 
 }  // namespace
 
@@ -78,7 +64,9 @@ int32_t Pool::build(Member* first, Member* end, int32_t picks_left) {
     middle = std::partition_point(first, end, [&](Member m) { return slot(m) < boundary; });
   } else if (count > kLeafSize) {
     middle = first + (count / 2 + kLeafSize - 1) / kLeafSize * kLeafSize;
-    if (picks_left >= kPicksWorthSorting) divide_by_position(first, middle, end);
+    if (picks_left >= kPicksWorthSorting) {
+      divide_by_position(first, middle, end, [](Member m) { return Point{m->box.x1, m->box.y1}; });
+    }
   } else {
     return add_leaf(first, end);
   }

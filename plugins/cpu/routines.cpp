@@ -3,16 +3,10 @@
 
 #include "cpu/routines.h"
 
-#include "cpu/vector.h"
+#include "cpu/scan.h"
 
 namespace deploy_nms::cpu {
 namespace {
-
-template <bool kHalf>
-NMS_INLINE Floats load_scores(const Plane& plane, int32_t position) {
-  if (kHalf) return widen_halves(load<Halves>(plane.data + int64_t{position} * 2));
-  return load<Floats>(plane.data + int64_t{position} * 4);
-}
 
 // Widens `count` of a group's scores from `first` on, and fills their last vector up with NaN.
 template <bool kHalf>
@@ -24,135 +18,6 @@ NMS_INLINE void copy_scores(const Plane& plane, const Group& group, int32_t firs
   }
   if (count % kLanes) store(raw + count / kLanes * kLanes, splat<Floats>(NAN));
   for (; i < count; ++i) raw[i] = plane.at<kHalf>(group.position + (first + i) * group.step);
-}
-
-// Lane by lane over `count` adjacent scores, at least a vector of them. NaN is passed over.
-template <bool kHalf>
-NMS_INLINE Floats highest_by_lane(const Plane& plane, int32_t position, int32_t count) {
-  // Reading well ahead keeps memory busy while a mispredicted branch is undone.
-  constexpr int kAhead = 2048, kCacheLine = 64, kBytes = kHalf ? 2 : 4;
-  const uintptr_t ahead =
-      reinterpret_cast<uintptr_t>(plane.data) + int64_t{position} * kBytes + kAhead;
-  for (int64_t byte = 0; byte < int64_t{count} * kBytes; byte += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-  }
-  Floats even = splat<Floats>(-INFINITY), odd = even;
-  int32_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
-    even = larger(load_scores<kHalf>(plane, position + i), even);
-    odd = larger(load_scores<kHalf>(plane, position + i + kLanes), odd);
-  }
-  if (count - i > kLanes) even = larger(load_scores<kHalf>(plane, position + i), even);
-  if (count > i) odd = larger(load_scores<kHalf>(plane, position + count - kLanes), odd);
-  return larger(even, odd);
-}
-
-template <bool kHalf>
-class Scan {
- public:
-  Scan(const Head& head, float lowest, BoundedGroup* found)
-      : head_(head), plane_(head.scores), lowest_(lowest), cutoff_(cutoff()), found_(found) {}
-
-  int32_t run(const Grouping& grouping) {
-    if (grouping.stretches) {
-      stretches(grouping);
-    } else if (plane_.anchor_stride == 1 && grouping.count >= kLanes) {
-      rows_across_channels(grouping);
-    } else {
-      for (int32_t i = 0; i < grouping.count; ++i) measure(grouping.row(head_, i), i);
-    }
-    return count_;
-  }
-
- private:
-  // No raw score below this reaches `lowest_`, so most groups need no activation.
-  float cutoff() const {
-    const Problem& problem = head_.problem;
-    if (problem.has_objectness || problem.activation == Activation::softmax) return -INFINITY;
-    if (problem.activation != Activation::sigmoid) return lowest_;
-    const float probability = smaller(lowest_ * 0.99f, 0.99f);
-    return logf(probability / (1 - probability));
-  }
-
-  NMS_INLINE void record(int32_t index, int32_t anchor, float highest) {
-    const float bound = score_bound(head_, anchor, highest);
-    if (bound >= lowest_) found_[count_++] = {bound, index};
-  }
-
-  NMS_INLINE void measure_adjacent(int32_t position, int32_t count, int32_t anchor, int32_t index) {
-    const Floats highest = highest_by_lane<kHalf>(plane_, position, count);
-    if (bits(highest >= cutoff_)) record(index, anchor, highest_lane(highest));
-  }
-
-  NMS_INLINE void measure(const Group& group, int32_t index) {
-    if (group.step == 1 && group.count >= kLanes) {
-      return measure_adjacent(group.position, group.count, group.anchor, index);
-    }
-    float highest = -INFINITY;
-    for (int32_t i = 0; i < group.count; ++i) {
-      highest = larger(plane_.at<kHalf>(group.position + i * group.step), highest);
-    }
-    if (highest >= cutoff_) record(index, group.anchor, highest);
-  }
-
-  // Stretches that pass are noted with no branch, and measured while still in the cache.
-  void stretches(const Grouping& grouping) {
-    constexpr int32_t kStretch = Grouping::kStretch;
-    const int32_t whole = head_.problem.num_anchors / kStretch;
-    for (int32_t i = 0; i < grouping.columns; ++i) {
-      const int32_t column = grouping.first_column + i, start = plane_.position(0, column);
-      const int32_t first_index = i * grouping.stretches_per_class;
-      for (int32_t first = 0; first < whole; first += 64) {
-        const auto highest = [&](int32_t n) {
-          return highest_by_lane<kHalf>(plane_, start + (first + n) * kStretch, kStretch);
-        };
-        uint64_t passing = 0;
-        for (int32_t n = 0; n < smaller(whole - first, 64); ++n) {
-          passing |= uint64_t{bits(highest(n) >= cutoff_) != 0} << n;
-        }
-        for (; passing; passing &= passing - 1) {
-          const int32_t n = __builtin_ctzll(passing);
-          record(first_index + first + n, (first + n) * kStretch, highest_lane(highest(n)));
-        }
-      }
-      if (whole < grouping.stretches_per_class) {
-        measure(grouping.stretch(head_, column, whole * kStretch), first_index + whole);
-      }
-    }
-  }
-
-  // Each lane follows one anchor through the classes, in tiles that keep the reads sequential.
-  void rows_across_channels(const Grouping& grouping) {
-    constexpr int32_t kTile = 4096;
-    float highest[kTile];
-    const int32_t whole = grouping.count / kLanes * kLanes;
-    for (int32_t first = 0, size; first < whole; first += size) {
-      size = smaller(whole - first, kTile);
-      for (int32_t i = 0; i < size; ++i) highest[i] = -INFINITY;
-      for (int32_t column = 0; column < grouping.columns; ++column) {
-        const int32_t start = plane_.position(first, grouping.first_column + column);
-        for (int32_t i = 0; i < size; i += kLanes) {
-          store(highest + i,
-                larger(load_scores<kHalf>(plane_, start + i), load<Floats>(highest + i)));
-        }
-      }
-      for (int32_t i = 0; i < size; ++i) {
-        if (highest[i] >= cutoff_) record(first + i, first + i, highest[i]);
-      }
-    }
-    for (int32_t i = whole; i < grouping.count; ++i) measure(grouping.row(head_, i), i);
-  }
-
-  const Head& head_;
-  const Plane plane_;
-  const float lowest_, cutoff_;
-  BoundedGroup* const found_;
-  int32_t count_ = 0;
-};
-
-int32_t scan(const Head& head, const Grouping& grouping, float lowest, BoundedGroup* found) {
-  return head.scores.half ? Scan<true>(head, lowest, found).run(grouping)
-                          : Scan<false>(head, lowest, found).run(grouping);
 }
 
 int32_t open(const Head& head, const Group& group, float floor, Key* found) {
@@ -178,6 +43,27 @@ int32_t open(const Head& head, const Group& group, float floor, Key* found) {
     }
   }
   return count;
+}
+
+template <bool kHalf>
+void measure(const Plane& plane_in_memory, int32_t bins, const int32_t* firsts, int32_t count,
+             Sides* means, Sides* variances) {
+  const Plane plane = plane_in_memory;
+  for (int32_t i = 0; i < count; i += kLanes / 4) {
+    const auto logits = [&](int32_t bin) {
+      return gather<kHalf>(plane, [&](int lane) {
+        return firsts[i + lane / 4] + (lane % 4 * bins + bin) * plane.channel_stride;
+      });
+    };
+    const Softmax<Floats> softmax(logits, bins);
+    store(means + i, softmax.mean_channel());
+    store(variances + i, softmax.channel_variance());
+  }
+}
+
+void measure(const Plane& plane, int32_t bins, const int32_t* firsts, int32_t count, Sides* means,
+             Sides* variances) {
+  (plane.half ? measure<true> : measure<false>)(plane, bins, firsts, count, means, variances);
 }
 
 void decay(Columns columns, const Decay& rule_in_memory, const Box& pick_in_memory, int32_t label) {
@@ -239,6 +125,6 @@ Best best(Columns columns) {
 
 #define NMS_QUOTE(name) #name
 #define NMS_NAME(name) NMS_QUOTE(name)
-extern const Routines NMS_ISA = {NMS_NAME(NMS_ISA), kLanes, scan, open, decay, best};
+extern const Routines NMS_ISA = {NMS_NAME(NMS_ISA), kLanes, scan, open, measure, decay, best};
 
 }  // namespace deploy_nms::cpu

@@ -27,6 +27,8 @@ struct Best {
   int32_t position;
 };
 
+constexpr int32_t kMeasuredTogether = 4;  // Their sides fill the widest vector.
+
 struct Routines {
   const char* name;
   int32_t lanes;
@@ -34,6 +36,10 @@ struct Routines {
   int32_t (*scan)(const Head&, const Grouping&, float lowest, BoundedGroup* found);
   // Lists the group's finite scores of at least `floor`, and returns how many.
   int32_t (*open)(const Head&, const Group&, float floor, Key* found);
+  // The moments of the four distributions that start at each of `firsts`. `count` is a multiple of
+  // kMeasuredTogether.
+  void (*measure)(const Plane&, int32_t bins, const int32_t* firsts, int32_t count, Sides* means,
+                  Sides* variances);
   void (*decay)(Columns, const Decay&, const Box& pick, int32_t label);
   Best (*best)(Columns);
 };

@@ -32,6 +32,7 @@ Key floor_for(Quota quota, int32_t count, ValueAt value_at, Key low) {
 
 Tiers::Tiers(const Head& head, const Routines& routines, float lowest_score)
     : head_(head),
+      routines_(routines),
       lowest_score_(lowest_score),
       groups_(head, Grouping(head.problem), routines, lowest_score),
       budget_(head.problem),
@@ -45,7 +46,7 @@ std::vector<Candidate> Tiers::next() {
   floor_ = floor_for(budget_.candidates(), static_cast<int32_t>(keys.size()), key_at,
                      lowest_key(lowest));
   keep_if(keys, [&](Key key) { return key >= floor_; });
-  std::vector<Candidate> tier = with_finite_boxes(head_, keys);
+  std::vector<Candidate> tier = with_finite_boxes(head_, routines_, keys);
   keep_within_limit(tier);
   budget_.grow();
   return tier;

@@ -23,6 +23,7 @@ class Tiers {
   void keep_within_limit(std::vector<Candidate>& tier);
 
   const Head& head_;
+  const Routines& routines_;
   const float lowest_score_;
   const ScannedGroups groups_;
   TierBudget budget_;

@@ -1,6 +1,8 @@
 // The widest vector of the instruction set being compiled, and what needs an intrinsic.
 #pragma once
 
+#include <utility>
+
 #include "core/math.h"
 
 #if defined(__SSE2__)
@@ -58,6 +60,16 @@ NMS_INLINE Vector load(const void* from) {
 }
 
 NMS_INLINE void store(void* to, Floats vector) { __builtin_memcpy(to, &vector, sizeof vector); }
+
+template <class Vector, class ValueOf, int... kLane>
+NMS_INLINE Vector by_lane(ValueOf value_of, std::integer_sequence<int, kLane...>) {
+  return Vector{value_of(kLane)...};
+}
+
+template <class Vector, class ValueOf>
+NMS_INLINE Vector by_lane(ValueOf value_of) {
+  return by_lane<Vector>(value_of, std::make_integer_sequence<int, kLanes>());
+}
 
 // One bit a lane.
 NMS_INLINE uint32_t bits(Mask mask) {

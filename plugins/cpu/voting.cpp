@@ -1,58 +1,132 @@
 #include "cpu/voting.h"
 
+#include <algorithm>
 #include <map>
-#include <unordered_map>
 
 #include "core/attributes.h"
 #include "core/voting.h"
 #include "cpu/box_tree.h"
+#include "cpu/distributions.h"
 #include "cpu/tiers.h"
 
 namespace deploy_nms::cpu {
 namespace {
 
-// One class's rows of the detections, and its candidates.
+// One class's picks and candidates, as positions in the lists of all.
 struct Constituency {
-  std::vector<int32_t> rows;
-  std::vector<Candidate> voters;
+  std::vector<int32_t> elections;
+  std::vector<BoxTree::Item> voters;
 };
 using ByClass = std::map<int32_t, Constituency>;
 
-// Fills in the candidates of the classes that were picked.
-void find_voters(const Head& head, const Routines& routines, float lowest, ByClass& classes) {
-  const auto enrol = [&](const std::vector<Candidate>& candidates) {
-    for (const Candidate& candidate : candidates) {
-      const auto found = classes.find(head.class_of(id_of(candidate.key)));
-      if (found != classes.end()) found->second.voters.push_back(candidate);
-    }
-  };
-  const auto search = [&](const Grouping& grouping) {
-    enrol(with_finite_boxes(head, ScannedGroups(head, grouping, routines, lowest).open(lowest)));
-  };
-  const Grouping everything(head.problem);
-  if (head.problem.max_candidates != INT32_MAX) {
-    for (Tiers tiers(head, routines, lowest); !tiers.exhausted();) enrol(tiers.next());
-  } else if (everything.stretches && !head.problem.class_ids) {
-    // The other classes' scores need not be read again.
-    for (const auto& entry : classes) search(everything.only(entry.first));
-  } else {
-    search(everything);
+// One for each row, in order.
+std::vector<Election> call_elections(const Head& head, const Routines& routines) {
+  const int32_t rows =
+      std::clamp(head.problem.voting.counts[head.image], 0, head.problem.max_detections);
+  std::vector<Election> elections;
+  std::vector<Key> picks;
+  elections.reserve(rows);
+  for (int32_t row = 0; row < rows; ++row) {
+    const Election& election = elections.emplace_back(head, row);
+    if (election.held) picks.push_back(make_key(0, election.id));
   }
+  const std::vector<Candidate> finite = with_finite_boxes(head, routines, picks);
+  auto next = finite.begin();
+  for (Election& election : elections) {
+    election.held = election.held && next != finite.end() && id_of(next->key) == election.id;
+    if (election.held) election.box = next++->box;
+  }
+  return elections;
 }
 
-// Fills `tree`, and returns the voter in each of its slots.
-std::vector<BoxTree::Item> index_voters(const Constituency& constituency, BoxTree& tree) {
-  constexpr size_t kRowsWorthSorting = 64;
-  const std::vector<Candidate>& voters = constituency.voters;
-  std::vector<BoxTree::Item> slots(voters.size());
-  for (size_t i = 0; i < voters.size(); ++i) {
-    slots[i] = {voters[i].box.x1, voters[i].box.y1, static_cast<int32_t>(i)};
+// The candidates of these classes, and perhaps others.
+std::vector<Candidate> find_voters(const Head& head, const Routines& routines, float lowest,
+                                   const ByClass& classes) {
+  const auto append = [](auto& all, const auto& more) {
+    all.insert(all.end(), more.begin(), more.end());
+  };
+  if (head.problem.max_candidates != INT32_MAX) {
+    std::vector<Candidate> voters;
+    for (Tiers tiers(head, routines, lowest); !tiers.exhausted();) append(voters, tiers.next());
+    return voters;
   }
-  if (constituency.rows.size() >= kRowsWorthSorting) BoxTree::arrange(slots.data(), slots.size());
-  tree.reset(slots.size());
-  for (size_t slot = 0; slot < slots.size(); ++slot) tree.set(slot, voters[slots[slot].id].box);
-  return slots;
+  const auto search = [&](const Grouping& grouping) {
+    return ScannedGroups(head, grouping, routines, lowest).open(lowest);
+  };
+  const Grouping everything(head.problem);
+  std::vector<Key> keys;
+  if (everything.stretches && !head.problem.class_ids) {
+    // The other classes' scores need not be read again.
+    for (const auto& entry : classes) append(keys, search(everything.only(entry.first)));
+  } else {
+    keys = search(everything);
+    keep_if(keys, [&](Key key) { return classes.count(head.class_of(id_of(key))); });
+  }
+  return with_finite_boxes(head, routines, keys);
 }
+
+std::vector<Sides> precisions_of(const Head& head, const Routines& routines,
+                                 const std::vector<Candidate>& voters) {
+  const Voting& voting = head.problem.voting;
+  std::vector<Sides> found(voters.size());
+  if (voting.vote == Vote::score || voting.variance_format != VarianceFormat::distribution) {
+    for (size_t i = 0; i < voters.size(); ++i) found[i] = precisions(head, id_of(voters[i].key));
+    return found;
+  }
+  std::vector<Key> keys(voters.size());
+  for (size_t i = 0; i < voters.size(); ++i) keys[i] = voters[i].key;
+  const Distributions distributions(head, routines, voting.variance, voting.variance_bins, keys);
+  for (size_t i = 0; i < voters.size(); ++i) {
+    for (int side = 0; side < 4; ++side) {
+      found[i].of[side] =
+          precision_of_bins(head, id_of(keys[i]), distributions.variances(i).of[side]);
+    }
+  }
+  return found;
+}
+
+// Counts the votes of one class after another.
+class Count {
+ public:
+  Count(const std::vector<Candidate>& voters, std::vector<Sides> precisions)
+      : voters_(voters), precisions_(std::move(precisions)) {}
+
+  void run(Constituency& constituency, std::vector<Election>& elections) {
+    constexpr size_t kPicksWorthSorting = 64;
+    std::vector<BoxTree::Item>& slots = constituency.voters;
+    if (constituency.elections.size() >= kPicksWorthSorting)
+      BoxTree::arrange(slots.data(), slots.size());
+    tree_.reset(slots.size());
+    for (size_t slot = 0; slot < slots.size(); ++slot) tree_.set(slot, voters_[slots[slot].id].box);
+    for (const int32_t row : constituency.elections) hold(elections[row], slots);
+  }
+
+ private:
+  // A pick with no area is not found. It would be its only voter, and stays either way.
+  void hold(Election& held, const std::vector<BoxTree::Item>& slots) const {
+    Election election = held;  // A copy, whose sums can stay in registers.
+    tree_.find_by_lane(
+        election.box, election.least_overlap(), [&](size_t first, uint32_t lanes, Floats overlaps) {
+          const auto voter_in = [&](int lane) {
+            return slots[std::min(first + lane, slots.size() - 1)].id;
+          };
+          const Floats scores =
+              by_lane<Floats>([&](int lane) { return score_of(voters_[voter_in(lane)].key); });
+          const Floats weights = election.weight(scores, overlaps);
+          for (lanes &= bits(weights > 0); lanes; lanes &= lanes - 1) {
+            const int lane = __builtin_ctz(lanes);
+            const int32_t voter = slots[first + lane].id;
+            election.add(weights[lane], voters_[voter].box, precisions_[voter]);
+          }
+        });
+    held.weights = election.weights;
+    held.shifts = election.shifts;
+  }
+
+  const std::vector<Candidate>& voters_;
+  const std::vector<Sides> precisions_;
+  BoxTree tree_;
+};
 
 }  // namespace
 
@@ -60,35 +134,24 @@ void vote(const Problem& problem, int32_t image, const Routines& routines, const
   const Decay decay = checked_decay(problem);
   if (!has_valid_sigma(problem.voting)) throw Error("input vote_sigma must be finite and above 0");
   const Head head(problem, image);
+  std::vector<Election> elections = call_elections(head, routines);
+  const int32_t rows = static_cast<int32_t>(elections.size());
   ByClass classes;
-  for (int32_t row = 0; row < problem.max_detections; ++row) {
-    const Election election(head, row);
-    if (election.held) classes[election.pick_class].rows.push_back(row);
-    head.write_box(outputs, row, {});
+  for (int32_t row = 0; row < rows; ++row) {
+    if (elections[row].held) classes[elections[row].pick_class].elections.push_back(row);
   }
-  if (!classes.empty()) find_voters(head, routines, decay.lowest_score, classes);
-
-  std::unordered_map<uint32_t, Sides> known_precisions;
-  const auto precisions_of = [&](uint32_t id) -> const Sides& {
-    const bool per_class = problem.voting.variance.class_stride != 0;
-    const auto [known, is_new] = known_precisions.try_emplace(per_class ? id : head.anchor_of(id));
-    if (is_new) known->second = precisions(head, id);
-    return known->second;
-  };
-  BoxTree tree;
-  for (const auto& entry : classes) {
-    const Constituency& constituency = entry.second;
-    const std::vector<BoxTree::Item> slots = index_voters(constituency, tree);
-    for (const int32_t row : constituency.rows) {
-      Election election(head, row);
-      // A pick with no area is not found. It would be its only voter, and stays either way.
-      tree.find(election.box, 0, [&](size_t slot, float) {
-        const Candidate& voter = constituency.voters[slots[slot].id];
-        const float weight = election.weight(voter.key, voter.box);
-        if (weight > 0) election.add(weight, voter.box, precisions_of(id_of(voter.key)));
-      });
-      head.write_box(outputs, row, election.result());
+  if (!classes.empty()) {
+    const std::vector<Candidate> voters = find_voters(head, routines, decay.lowest_score, classes);
+    for (size_t i = 0; i < voters.size(); ++i) {
+      const auto found = classes.find(head.class_of(id_of(voters[i].key)));
+      if (found == classes.end()) continue;
+      found->second.voters.push_back({voters[i].box.x1, voters[i].box.y1, static_cast<int32_t>(i)});
     }
+    Count count(voters, precisions_of(head, routines, voters));
+    for (auto& entry : classes) count.run(entry.second, elections);
+  }
+  for (int32_t row = 0; row < problem.max_detections; ++row) {
+    head.write_box(outputs, row, row < rows ? elections[row].result() : Box{});
   }
 }
 

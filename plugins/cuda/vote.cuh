@@ -58,7 +58,7 @@ NMS_DEVICE void consider(const Head& head, int32_t anchor, Key floor, Election& 
   const float score = scorer(head.scores.at(head.scores.position(anchor, column)));
   const Key key = make_key(score, id);
   if (!(score > 0 && is_finite(score) && key >= floor)) return;
-  const float weight = election.weight(key, box);
+  const float weight = election.weight(score, id == election.id ? 1.0f : iou(election.box, box));
   if (weight > 0 && (!head.problem.best_class || is_best_of_anchor(head, scorer, key))) {
     election.add(weight, box, precisions(head, id));
   }
@@ -71,6 +71,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
   const Head head(problem, static_cast<int32_t>(blockIdx.x / problem.max_detections));
   const int32_t row = static_cast<int32_t>(blockIdx.x % problem.max_detections);
   Election election(head, row);
+  election.held = election.held && head.decode(election.id, election.box);
   const int32_t column = head.column_of(election.id);
   if (election.held && has_valid_sigma(problem.voting) && column != problem.background_class) {
     const float lowest = Decay(problem).lowest_score;

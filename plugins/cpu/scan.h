@@ -1,0 +1,221 @@
+// The one pass over the scores. It is part of routines.cpp, and under the same rule.
+#pragma once
+
+#include "cpu/routines.h"
+#include "cpu/vector.h"
+
+namespace deploy_nms::cpu {
+namespace {
+
+template <bool kHalf>
+NMS_INLINE Floats load_scores(const Plane& plane, int32_t position) {
+  if (kHalf) return widen_halves(load<Halves>(plane.data + int64_t{position} * 2));
+  return load<Floats>(plane.data + int64_t{position} * 4);
+}
+
+template <bool kHalf, class PositionOf>
+NMS_INLINE Floats gather(const Plane& plane, PositionOf position_of) {
+  if (kHalf) {
+    const auto* const halves = reinterpret_cast<const uint16_t*>(plane.data);
+    return widen_halves(by_lane<Halves>([&](int lane) { return halves[position_of(lane)]; }));
+  }
+  return by_lane<Floats>([&](int lane) { return plane.at<false>(position_of(lane)); });
+}
+
+// One channel of a vector of anchors. Lanes past `last` repeat it.
+NMS_INLINE Floats channel_of(const Plane& plane, int32_t channel, int32_t first, int32_t last) {
+  const int32_t start = plane.position(first, channel), step = plane.anchor_stride;
+  if (last - first < kLanes - 1) {
+    return by_lane<Floats>(
+        [&](int lane) { return plane.at(start + smaller(lane, last - first) * step); });
+  }
+  if (step == 1)
+    return plane.half ? load_scores<true>(plane, start) : load_scores<false>(plane, start);
+  const auto position_of = [&](int lane) { return start + lane * step; };
+  return plane.half ? gather<true>(plane, position_of) : gather<false>(plane, position_of);
+}
+
+// Lane by lane over `count` adjacent scores, at least a vector of them. NaN is passed over.
+template <bool kHalf>
+NMS_INLINE Floats highest_by_lane(const Plane& plane, int32_t position, int32_t count) {
+  // Reading well ahead keeps memory busy while a mispredicted branch is undone.
+  constexpr int kAhead = 2048, kCacheLine = 64, kBytes = kHalf ? 2 : 4;
+  const uintptr_t ahead =
+      reinterpret_cast<uintptr_t>(plane.data) + int64_t{position} * kBytes + kAhead;
+  for (int64_t byte = 0; byte < int64_t{count} * kBytes; byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+  }
+  Floats even = splat<Floats>(-INFINITY), odd = even;
+  int32_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    even = larger(load_scores<kHalf>(plane, position + i), even);
+    odd = larger(load_scores<kHalf>(plane, position + i + kLanes), odd);
+  }
+  if (count - i > kLanes) even = larger(load_scores<kHalf>(plane, position + i), even);
+  if (count > i) odd = larger(load_scores<kHalf>(plane, position + count - kLanes), odd);
+  return larger(even, odd);
+}
+
+template <bool kHalf>
+class Scan {
+ public:
+  Scan(const Head& head, const Grouping& grouping, float lowest, BoundedGroup* found)
+      : head_(head), grouping_(grouping), plane_(head.scores), lowest_(lowest), found_(found) {}
+
+  int32_t run() {
+    if (grouping_.stretches) {
+      stretches();
+    } else if (plane_.anchor_stride == 1) {
+      rows_across_channels();
+    } else if (grouping_.columns >= kLanes) {
+      long_rows();
+    } else {
+      gathered_rows(0);
+    }
+    return count_;
+  }
+
+ private:
+  // Stretches that pass are noted with no branch, and measured while still in the cache.
+  void stretches() {
+    constexpr int32_t kStretch = Grouping::kStretch;
+    const float cutoff = raw_cutoff();
+    const int32_t anchors = head_.problem.num_anchors, whole = anchors / kStretch;
+    for (int32_t i = 0; i < grouping_.columns; ++i) {
+      const int32_t start = plane_.position(0, grouping_.first_column + i);
+      const int32_t first_index = i * grouping_.stretches_per_class;
+      for (int32_t first = 0; first < whole; first += 64) {
+        const auto highest = [&](int32_t n) {
+          return highest_by_lane<kHalf>(plane_, start + (first + n) * kStretch, kStretch);
+        };
+        uint64_t passing = 0;
+        for (int32_t n = 0; n < smaller(whole - first, 64); ++n) {
+          passing |= uint64_t{bits(highest(n) >= cutoff) != 0} << n;
+        }
+        for (; passing; passing &= passing - 1) {
+          const int32_t n = __builtin_ctzll(passing);
+          record_stretch(first_index + first + n, highest_lane(highest(n)));
+        }
+      }
+      const float rest = highest_of(start + whole * kStretch, anchors % kStretch);
+      if (rest >= cutoff) record_stretch(first_index + whole, rest);
+    }
+  }
+
+  // No raw score of a stretch below this reaches `lowest_`, so most need no activation.
+  float raw_cutoff() const {
+    if (head_.problem.activation != Activation::sigmoid) return lowest_;
+    const float probability = smaller(lowest_ * 0.99f, 0.99f);
+    return logf(probability / (1 - probability));
+  }
+
+  NMS_INLINE void record_stretch(int32_t index, float highest) {
+    const float bound = score_bound(head_.problem.activation, highest, 1.0f, -INFINITY);
+    if (bound >= lowest_) found_[count_++] = {bound, index};
+  }
+
+  NMS_INLINE float highest_of(int32_t position, int32_t count) const {
+    if (count >= kLanes) return highest_lane(highest_by_lane<kHalf>(plane_, position, count));
+    float highest = -INFINITY;
+    for (int32_t i = 0; i < count; ++i) highest = larger(plane_.at<kHalf>(position + i), highest);
+    return highest;
+  }
+
+  // Each lane follows one anchor through the classes, in tiles that keep the reads sequential.
+  void rows_across_channels() {
+    constexpr int32_t kTile = 4096, kColumnsAtOnce = 4;
+    float highest[kTile];
+    const int32_t whole = grouping_.count / kLanes * kLanes;
+    for (int32_t first = 0, size; first < whole; first += size) {
+      size = smaller(whole - first, kTile);
+      for (int32_t i = 0; i < size; ++i) highest[i] = -INFINITY;
+      for (int32_t column = 0; column < grouping_.columns; column += kColumnsAtOnce) {
+        int32_t starts[kColumnsAtOnce];
+        for (int32_t n = 0; n < kColumnsAtOnce; ++n) {
+          starts[n] = plane_.position(
+              first, grouping_.first_column + smaller(column + n, grouping_.columns - 1));
+        }
+        for (int32_t i = 0; i < size; i += kLanes) {
+          Floats so_far = load<Floats>(highest + i);
+          for (const int32_t start : starts)
+            so_far = larger(load_scores<kHalf>(plane_, start + i), so_far);
+          store(highest + i, so_far);
+        }
+      }
+      record_rows(first, first + size, [&](int32_t anchor, uint32_t) {
+        return load<Floats>(highest + (anchor - first));
+      });
+    }
+    gathered_rows(whole);
+  }
+
+  void long_rows() {
+    record_rows(0, grouping_.count, [&](int32_t first, uint32_t lanes) {
+      Floats highest{};
+      for (; lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        const int32_t position = plane_.position(first + lane, grouping_.first_column);
+        const Floats row = highest_by_lane<kHalf>(plane_, position, grouping_.columns);
+        highest = by_lane<Mask>([](int n) { return n; }) == lane ? splat<Floats>(highest_lane(row))
+                                                                 : highest;
+      }
+      return highest;
+    });
+  }
+
+  void gathered_rows(int32_t from) {
+    record_rows(from, grouping_.count, [&](int32_t first, uint32_t) {
+      Floats highest = splat<Floats>(-INFINITY);
+      for (int32_t i = 0; i < grouping_.columns; ++i) {
+        highest = larger(channel_of(plane_, grouping_.first_column + i, first, grouping_.count - 1),
+                         highest);
+      }
+      return highest;
+    });
+  }
+
+  // `highest_of_rows(first, lanes)` gives the highest raw score of at least those of a vector of
+  // anchors.
+  template <class HighestOfRows>
+  NMS_INLINE void record_rows(int32_t first, int32_t end, HighestOfRows highest_of_rows) {
+    const Problem& problem = head_.problem;
+    const Activation activation = problem.activation;
+    // An activated score is at most 1, so an anchor of low objectness need not be read.
+    const float least_objectness = activation == Activation::none ? -INFINITY : lowest_;
+    const Plane objectness_plane(problem.has_objectness ? problem.objectness : problem.scores,
+                                 head_.image);
+    for (int32_t size; first < end; first += size) {
+      size = smaller(end - first, kLanes);
+      uint32_t lanes = (1u << size) - 1;
+      Floats objectness = splat<Floats>(1), background = splat<Floats>(-INFINITY);
+      if (problem.has_objectness) {
+        objectness = head_.activated_objectness(channel_of(objectness_plane, 0, first, end - 1));
+        lanes &= bits(objectness >= least_objectness);
+        if (!lanes) continue;
+      }
+      if (bound_needs_background(problem))
+        background = channel_of(plane_, problem.background_class, first, end - 1);
+      const Floats bounds =
+          score_bound(activation, highest_of_rows(first, lanes), objectness, background);
+      for (lanes &= bits(bounds >= lowest_); lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        found_[count_++] = {bounds[lane], first + lane};
+      }
+    }
+  }
+
+  const Head& head_;
+  const Grouping grouping_;
+  const Plane plane_;
+  const float lowest_;
+  BoundedGroup* const found_;
+  int32_t count_ = 0;
+};
+
+int32_t scan(const Head& head, const Grouping& grouping, float lowest, BoundedGroup* found) {
+  return head.scores.half ? Scan<true>(head, grouping, lowest, found).run()
+                          : Scan<false>(head, grouping, lowest, found).run();
+}
+
+}  // namespace
+}  // namespace deploy_nms::cpu
