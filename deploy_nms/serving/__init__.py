@@ -1,0 +1,1 @@
+"""`bundle`: a folder that serves a patched model in Triton or DeepStream."""

@@ -1,0 +1,84 @@
+"""`bundle`: checks what is asked, and writes the folder whole or not at all."""
+
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.files import atomic_output
+from deploy_nms.heads.graph import quote
+from deploy_nms.serving.deepstream import write_deepstream
+from deploy_nms.serving.labels import class_names
+from deploy_nms.serving.report import Report
+from deploy_nms.serving.request import Backend, Request, Server
+from deploy_nms.serving.subject import is_engine, load_subject
+from deploy_nms.serving.triton import write_triton
+
+PathLike = str | os.PathLike[str]
+
+
+def bundle(model: PathLike, output: PathLike, *, server: Server, **options: Any) -> Path:
+    """Write a folder that serves `model`, a patched model or an engine, and return its path.
+
+    `server` is `--for`, and the options are the other flags of `deploy-nms bundle`.
+    """
+    for notice in write_bundle(Path(model), Path(output), server=server, **options).notices:
+        warnings.warn(notice, stacklevel=2)
+    return Path(output)
+
+
+def write_bundle(
+    model: Path,
+    output: Path,
+    *,
+    server: Server,
+    source: PathLike | None = None,
+    backend: Backend | None = None,
+    name: str | None = None,
+    names: PathLike | None = None,
+    max_batch_size: int | None = None,
+    input_size: str | int | tuple[int, int] | None = None,
+    fp16: bool = False,
+) -> Report:
+    engine, origin = is_engine(model), None if source is None else Path(source)
+    request = Request(server, engine, origin, backend, name, max_batch_size, input_size, fp16)
+    destination = _destination(output)
+    described = origin if engine else model
+    subject = load_subject(described) if described else None
+    labels = class_names(subject, None if names is None else os.fspath(names))
+    summary = subject.describe() if subject else []
+
+    with atomic_output(destination) as folder:
+        folder.mkdir()
+        if server == "triton":
+            report = write_triton(folder, model, subject, labels, request)
+        elif subject:
+            report = write_deepstream(folder, model, subject, labels, request)
+        else:
+            raise DeployNmsError(
+                "An engine does not record its preprocessing, classes or form of outputs, which "
+                "nvinfer needs. Pass --source with the model that it was built from."
+            )
+        report.notes[:0] = summary
+        lines = [*report.lines(), *(f"Notice: {notice}" for notice in report.notices)]
+        (folder / "README.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+        if destination.exists():
+            shutil.copymode(destination, folder)
+    return report
+
+
+def _destination(output: Path) -> Path:
+    """A rename replaces only an empty folder, so files that appear later are safe too."""
+    real = Path(os.path.realpath(output))
+    try:
+        if real == Path.cwd():
+            reason = "it is the current folder"
+        elif real.exists() and (not real.is_dir() or any(real.iterdir())):
+            reason = "it exists, and is not an empty folder"
+        else:
+            return real
+    except OSError as error:
+        reason = str(error.strerror)
+    raise DeployNmsError(f"Cannot write {quote(output)}: {reason}. Name a new folder with -o.")

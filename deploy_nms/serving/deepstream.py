@@ -1,0 +1,144 @@
+"""A configuration for DeepStream's nvinfer element, with DeepStream-Yolo's parser."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.heads.graph import quote
+from deploy_nms.images.fitting import Input, channels_and_sides, input_of
+from deploy_nms.preprocessing import Preprocessing
+from deploy_nms.serving import labels, nvinfer_graph, scripts
+from deploy_nms.serving.report import Report
+from deploy_nms.serving.request import Request
+from deploy_nms.serving.subject import Subject, as_argument, fit_image, fix_image_size
+from deploy_nms.serving.trtexec import write_network
+
+CONFIG, ENGINE = "nvinfer.txt", "model.engine"
+PARSER, PARSER_LIBRARY = "NvDsInferParseYolo", "lib/libnvdsinfer_custom_impl_Yolo.so"
+
+_GET_PARSER = "Build it from github.com/marcoslucianops/DeepStream-Yolo, and copy it there."
+_RGB, _BGR, _GREY = 0, 1, 2
+
+
+def write_deepstream(
+    folder: Path, path: Path, subject: Subject, names: Mapping[int, str], request: Request
+) -> Report:
+    report, classes = Report(), _class_count(subject, names)
+    labels.write_labels(folder, names, classes, separator=";")
+    if missing := subject.record.preprocessing.missing:
+        raise DeployNmsError(
+            "nvinfer must be told how images are prepared, and the model does not say. Store "
+            f"that with `deploy-nms patch {as_argument(subject.path)}` and {', '.join(missing)}."
+        )
+    image = input_of(nvinfer_graph.the_image(subject))
+    batch, library = _batch_size(image, request), scripts.PLUGIN if subject.has_our_nodes else None
+    steps, job = fit_image(subject, image, request), None
+    carried = {} if subject.fused else subject.record.head.carried
+    if request.is_engine:
+        nvinfer_graph.check_engine(subject)
+        shutil.copyfile(path, folder / ENGINE)
+    else:
+        subject = nvinfer_graph.with_packed_output(subject)
+        nvinfer_graph.feed_only_the_image(subject)
+        fix_image_size(subject, request)
+        steps = nvinfer_graph.take_nvinfers_pixels(subject, steps)
+        job = write_network(folder, subject, ENGINE, batch=batch, fp16=request.fp16)
+    rows = subject.fused.fusion.max_fused if subject.fused else None
+
+    # No value is text of the user's, so none needs escaping.
+    groups: dict[str, Mapping[str, object]] = {
+        "property": {
+            "gie-unique-id": 1,
+            "network-type": 0,
+            "process-mode": 1,
+            "model-engine-file": ENGINE,
+            "batch-size": batch,
+            **_picture_keys(image, steps),
+            "labelfile-path": labels.FILE,
+            "num-detected-classes": classes,
+            "custom-lib-path": PARSER_LIBRARY,
+            "parse-bbox-func-name": PARSER,
+            "# 4 is no clustering. Any other mode suppresses what Soft-NMS kept.": None,
+            "cluster-mode": 4,
+            "# Otherwise a box that ends below the frame, in the padding, is dropped.": None,
+            "crop-objects-to-roi-boundary": 1,
+        },
+        "class-attrs-all": {
+            "# The model has applied its own threshold and cap.": None,
+            "pre-cluster-threshold": 0,
+            "topk": rows or subject.record.settings.max_detections,
+        },
+    }
+    (folder / CONFIG).write_text("\n".join(map(_group, groups.items())), encoding="ascii")
+
+    (folder / "lib").mkdir()
+    if needs := scripts.write_build(folder, library, job):
+        report.add_build_step(needs)
+    # custom-lib-path takes one library, and the parser has it.
+    preload = [f'export LD_PRELOAD="{library}${{LD_PRELOAD:+:$LD_PRELOAD}}"'] if library else []
+    lines = [': "${1:?give the command to run, such as deepstream-app -c app.txt}"', *preload]
+    purpose = "Runs a DeepStream program with the plugin loaded: launch.sh COMMAND..."
+    needs[PARSER_LIBRARY] = _GET_PARSER
+    scripts.write_launch(folder, purpose, needs, [*lines, 'exec "$@"'])
+
+    report.notes.append(f"nvinfer runs batches of {batch}, and {PARSER} reads the detections.")
+    if carried:
+        report.notices.append(f"The parser reads only boxes, not {', '.join(map(quote, carried))}.")
+    report.steps += [
+        f"The parser goes in {PARSER_LIBRARY}. {_GET_PARSER}",
+        f"Give nvinfer {CONFIG}, and start your program through {scripts.LAUNCH}.",
+    ]
+    if steps.resize in ("letterbox", "top-left") and steps.pad_value:
+        report.notices.append(
+            f"nvinfer pads with black, and this model expects {steps.pad_value}. Detections can "
+            "differ in frames whose proportions are not the input's."
+        )
+    return report
+
+
+def _class_count(subject: Subject, names: Mapping[int, str]) -> int:
+    """The parser indexes an array of this length by class, and nvinfer drops higher classes."""
+    count = max(subject.classes or 0, max(names, default=-1) + 1)
+    if not count:
+        raise DeployNmsError(
+            "nvinfer must be told the number of classes, and the model does not show it. Pass "
+            "--names with a file that has a line for each class."
+        )
+    return count
+
+
+def _batch_size(image: Input, request: Request) -> int:
+    fixed = image.shape[0]
+    if fixed and request.max_batch_size not in (None, fixed):
+        raise DeployNmsError(
+            f"--max-batch-size {request.max_batch_size} does not fit the input {image}. Export "
+            "the model with a dynamic batch."
+        )
+    return fixed or request.max_batch_size or 1
+
+
+def _picture_keys(image: Input, steps: Preprocessing) -> dict[str, object]:
+    """nvinfer computes `scale * (pixel - offset)`, with offsets in the model's channel order."""
+    assert steps.input_layout
+    assert steps.input_size
+    channels = channels_and_sides(image, steps.input_layout)[0] or 3
+    divisor, mean = steps.divide_by or 1, steps.mean or (0,)
+    colours = _BGR if steps.channel_order == "bgr" else _RGB
+    return {
+        "infer-dims": ";".join(map(str, (channels, *steps.input_size))),
+        "network-input-order": int(steps.input_layout == "nhwc"),
+        "model-color-format": _GREY if channels == 1 else colours,
+        "net-scale-factor": f"{1 / (divisor * (steps.std or (1,))[0]):.9g}",
+        "offsets": ";".join(f"{m * divisor:.9g}" for m in mean * (channels // len(mean))),
+        "maintain-aspect-ratio": int(steps.resize != "stretch"),
+        "symmetric-padding": int(steps.resize == "letterbox"),
+        "# Bilinear, as in training. The default takes the nearest pixel.": None,
+        "scaling-filter": 1,
+    }
+
+
+def _group(group: tuple[str, Mapping[str, object]]) -> str:
+    name, keys = group
+    lines = (key if value is None else f"{key}={value}" for key, value in keys.items())
+    return "".join(f"{line}\n" for line in (f"[{name}]", *lines))

@@ -1,0 +1,33 @@
+"""labels.txt: line n names class n."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from deploy_nms.class_names import read_names
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.serving.subject import Subject
+
+FILE = "labels.txt"
+
+# What some reader takes for the end of a line or a string, and what UTF-8 cannot encode.
+_BREAKS = r"\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff"
+
+
+def class_names(subject: Subject | None, names: str | None) -> Mapping[int, str]:
+    if names is None:
+        return dict(enumerate(subject.record.class_names)) if subject else {}
+    # After a replaced NMS, the graph may renumber its classes.
+    return read_names(names, subject.classes if subject and not subject.record.replaced else None)
+
+
+def write_labels(folder: Path, names: Mapping[int, str], count: int, separator: str = "") -> None:
+    """A class with no name gets its number: nvinfer skips an empty line, and shifts the rest."""
+    lines = [names.get(index, "").strip() or str(index) for index in range(count)]
+    for index, line in enumerate(lines):
+        if found := re.search(f"[{_BREAKS}{separator}]", line):
+            raise DeployNmsError(
+                f"The name of class {index}, {line[:80]!a}, has a {found[0]!a}, which a label "
+                "file cannot hold. Pass --names with a file of other names, one a line."
+            )
+    (folder / FILE).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")

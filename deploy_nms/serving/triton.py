@@ -1,0 +1,129 @@
+"""A model repository for Triton's onnxruntime or TensorRT backend."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.heads.graph import quote
+from deploy_nms.model_io import data_files, save_model
+from deploy_nms.runtimes.ort import onnxruntime_library
+from deploy_nms.serving import scripts
+from deploy_nms.serving import triton_config as config
+from deploy_nms.serving.labels import write_labels
+from deploy_nms.serving.report import Report
+from deploy_nms.serving.request import Request
+from deploy_nms.serving.subject import Subject, fix_image_size
+from deploy_nms.serving.trtexec import write_network
+
+DEFAULT_BATCH_SIZE = 8
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"  # It is a folder's name, and part of URLs.
+
+
+def write_triton(
+    folder: Path, path: Path, subject: Subject | None, names: Mapping[int, str], request: Request
+) -> Report:
+    """`subject` is None for an engine whose model was not given."""
+    name, report = _model_name(path, request.name), Report()
+    home = folder / "models" / name
+    (home / "1").mkdir(parents=True)
+    if names:  # For clients. `label_filename` would label the rows of an output, not its values.
+        write_labels(home, names, max(names) + 1)
+
+    library = _library(subject, request)
+    tensors = _write_model(home / "1", path, subject, request)
+    batched, size = _batching(subject, tensors, request, report)
+    job = None
+    if subject and request.uses_tensorrt and not request.is_engine:
+        engine = f"models/{name}/1/model.plan"
+        job = write_network(folder, subject, engine, batch=size or 1, fp16=request.fp16)
+    needs = scripts.write_build(folder, library, job)
+
+    backend = "tensorrt" if request.uses_tensorrt else "onnxruntime"
+    lines = [f"name: {config.text(name)}", f'backend: "{backend}"']
+    if size is None:
+        lines.append("# Triton reads max_batch_size from the engine, and batches if it is above 1.")
+    else:
+        lines += [f"max_batch_size: {size}", *["dynamic_batching {}"] * (size > 1)]
+    lines += config.tensor_entries(tensors, batched=batched)
+    if request.backend == "onnxruntime-cuda":
+        lines.append("instance_group { kind: KIND_GPU }")
+    if library and not request.uses_tensorrt:
+        lines.append(f'model_operations {{ op_library_filename: "{library}" }}')
+    (home / "config.pbtxt").write_text("".join(f"{line}\n" for line in lines), encoding="ascii")
+
+    if library == scripts.CPU_LIBRARY:
+        (folder / "lib").mkdir()
+        shutil.copyfile(onnxruntime_library(), folder / "lib" / library)
+        report.notes.append(
+            f"lib/ has this machine's library. For another processor, or an older glibc or "
+            f"libstdc++, run {scripts.BUILD} there."
+        )
+    elif needs:
+        report.add_build_step(needs)
+    plugin = f" --backend-config=tensorrt,plugins={library}" * (library == scripts.PLUGIN)
+    start = f'exec tritonserver --model-repository="$here/models"{plugin} "$@"'
+    scripts.write_launch(folder, "Starts Triton. Arguments go to tritonserver.", needs, [start])
+    report.steps.append(f"Run {scripts.LAUNCH} where tritonserver is. It serves the model {name}.")
+    return report
+
+
+def _model_name(path: Path, asked: str | None) -> str:
+    if asked is None:
+        return re.sub(r"[^A-Za-z0-9._-]+", "_", path.stem).lstrip("._-")[:100] or "model"
+    if not re.fullmatch(_NAME, asked):
+        raise DeployNmsError(
+            "--name must be up to 100 ASCII letters, digits, dots, dashes and underscores, and "
+            f"start with a letter or digit, unlike {quote(asked)}."
+        )
+    return asked
+
+
+def _library(subject: Subject | None, request: Request) -> str | None:
+    if subject and not subject.has_our_nodes:
+        return None
+    if request.uses_tensorrt:
+        return scripts.PLUGIN
+    return scripts.CUDA_LIBRARY if request.backend == "onnxruntime-cuda" else scripts.CPU_LIBRARY
+
+
+def _write_model(
+    version: Path, path: Path, subject: Subject | None, request: Request
+) -> list[config.Tensor]:
+    if request.is_engine:
+        shutil.copyfile(path, version / "model.plan")
+    if subject is None:
+        return []
+    if request.uses_tensorrt:
+        if not request.is_engine:
+            fix_image_size(subject, request)
+        return config.engine_tensors(subject)
+    file = version / "model.onnx"
+    if data_files(subject.model):  # Triton wants a model of several files in a folder of that name.
+        file.mkdir()
+        file /= "model.onnx"
+    save_model(subject.model, file, source=subject.path, keep=set())
+    return config.session_tensors(file)
+
+
+def _batching(
+    subject: Subject | None, tensors: list[config.Tensor], request: Request, report: Report
+) -> tuple[bool, int | None]:
+    """Whether the first axis is Triton's, and max_batch_size: None leaves it to the engine."""
+    if subject is None:
+        report.notices.append(
+            "Without --source, Triton takes the first axis of each of the engine's tensors for "
+            "the batch. That is wrong with a fixed batch above 1, run-time thresholds, or outputs "
+            "that vary in size."
+        )
+    elif reason := config.why_not_batched(subject.record, tensors):
+        if (request.max_batch_size or 1) > 1:
+            raise DeployNmsError(f"Triton cannot batch requests to this model, since {reason}.")
+        report.notes.append(f"Requests are not batched, since {reason}.")
+        return False, 0
+    size = request.max_batch_size or (None if request.is_engine else DEFAULT_BATCH_SIZE)
+    limit = size or "the engine's limit"
+    report.notes.append(f"Requests are batched, up to {limit}.")
+    return True, size
