@@ -33,7 +33,7 @@ def how_to_load(path: Path, record: Record) -> dict[str, str]:
     if record.form.outputs == "ultralytics" and record.form.target != "plugin":
         ways["Ultralytics"] = f"ultralytics.YOLO({text})"
     if record.form.outputs in ("deepstream", "triton"):
-        ways["DeepStream"] = "the engine, with cluster-mode=4: mode 2 would run hard NMS after it"
+        ways["DeepStream"] = f"deploy-nms bundle {word} --for deepstream, which sets cluster-mode=4"
     return ways
 
 
@@ -56,8 +56,8 @@ def _native(text: str, word: str) -> dict[str, str]:
             f"deploy-nms plugins -o lib && trtexec --onnx={word} --staticPlugins={_PLUGIN}"
         ),
         "TensorRT-RTX": f"deploy-nms build {word} --runtime rtx",
-        "Triton, onnxruntime": f"model_operations.op_library_filename: a copy of {library.name}",
-        "Triton, TensorRT": f"the engine, with --backend-config=tensorrt,plugins={_PLUGIN}",
+        "Triton, onnxruntime": f"deploy-nms bundle {word} --for triton",
+        "Triton, TensorRT": f"deploy-nms bundle {word} --for triton --backend tensorrt",
     }
 
 
@@ -70,5 +70,5 @@ def _standard(text: str, word: str, record: Record) -> dict[str, str]:
             if record.form.static_shapes
             else "it has no NonZero: patch the original model with --static-shapes"
         ),
-        "Triton and others": "as any ONNX model or engine, with no library",
+        "Triton and others": f"deploy-nms bundle {word} --for triton, or as any ONNX model",
     }
