@@ -41,7 +41,7 @@ def test_the_calls_that_the_bad_ones_are_made_from_work():
 
 @pytest.mark.parametrize(("call", "message"), BAD_CALLS)
 def test_a_bad_call_gives_an_error_status(call, message):
-    with pytest.raises(Exception, match=f"SoftNMS: .*{message}"):
+    with pytest.raises(Exception, match=f"{call.op_type}: .*{message}"):
         call.run_native()
 
 

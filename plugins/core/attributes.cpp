@@ -8,35 +8,30 @@ namespace {
 constexpr int32_t kMaxDetections = 65536;
 
 template <class Holder>
-int32_t read_integer(const AttributeSource& source, const FieldOf<Holder>& field,
-                     const char* node) {
+int32_t read_integer(const AttributeSource& source, const FieldOf<Holder>& field) {
   const std::optional<int64_t> value = source.integer(field.name);
   if (value && *value >= field.low && *value <= field.high) return static_cast<int32_t>(*value);
   throw Error(std::string("attribute ") + field.name + " must be an integer from " +
-                  std::to_string(field.low) + " to " + std::to_string(field.high) + ", but is " +
-                  (value ? std::to_string(*value) : "missing or of another type"),
-              node);
+              std::to_string(field.low) + " to " + std::to_string(field.high) + ", but is " +
+              (value ? std::to_string(*value) : "missing or of another type"));
 }
 
 template <class Holder>
-int32_t position(const FieldOf<Holder>& field, const std::optional<std::string>& value,
-                 const char* node) {
+int32_t position(const FieldOf<Holder>& field, const std::optional<std::string>& value) {
   const auto found = std::find(field.choices.begin(), field.choices.end(), value);
   if (found != field.choices.end()) return static_cast<int32_t>(found - field.choices.begin());
   std::string choices;
   for (const std::string& choice : field.choices) choices += choice + ", ";
   throw Error(std::string("attribute ") + field.name + " must be one of " + choices + "but is " +
-                  value.value_or("missing or of another type"),
-              node);
+              value.value_or("missing or of another type"));
 }
 
 template <class Holder>
-Holder read_fields(const std::vector<FieldOf<Holder>>& all, const AttributeSource& source,
-                   const char* node) {
+Holder read_fields(const std::vector<FieldOf<Holder>>& all, const AttributeSource& source) {
   Holder holder{};
   for (const FieldOf<Holder>& field : all) {
-    holder.*field.member = field.choices.empty() ? read_integer(source, field, node)
-                                                 : position(field, source.text(field.name), node);
+    holder.*field.member = field.choices.empty() ? read_integer(source, field)
+                                                 : position(field, source.text(field.name));
   }
   return holder;
 }
@@ -107,19 +102,17 @@ int32_t choice(const std::string& name, const std::optional<std::string>& value)
   const std::vector<Field>& all = fields(NodeType::box_voting);
   const Field& field =
       *std::find_if(all.begin(), all.end(), [&](const Field& f) { return f.name == name; });
-  return position(field, value, op_type(NodeType::soft_nms));
+  return position(field, value);
 }
 
-int32_t conf_type_choice(const std::string& value) {
-  return position(fusion_fields()[1], value, kFusionOpType);
-}
+int32_t conf_type_choice(const std::string& value) { return position(fusion_fields()[1], value); }
 
 FusionAttributes read_fusion_attributes(const AttributeSource& source) {
-  return read_fields(fusion_fields(), source, kFusionOpType);
+  return read_fields(fusion_fields(), source);
 }
 
 Attributes read_attributes(NodeType node, const AttributeSource& source) {
-  Attributes attributes = read_fields(fields(node), source, op_type(NodeType::soft_nms));
+  Attributes attributes = read_fields(fields(node), source);
   attributes.node = node;
   check_sides("box_channels", attributes.box_channels,
               BoxFormat{attributes.box_format} == BoxFormat::distribution);

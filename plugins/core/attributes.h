@@ -20,10 +20,9 @@ constexpr const char* op_type(NodeType node) {
   return node == NodeType::soft_nms ? "SoftNMS" : "BoxVoting";
 }
 
-// Bad attributes or shapes. Adapters turn it into their runtime's error status.
+// Bad attributes or shapes. Adapters add the node's name, and make it their runtime's error status.
 struct Error : std::invalid_argument {
-  explicit Error(const std::string& message, const std::string& node = "SoftNMS")
-      : std::invalid_argument(node + ": " + message) {}
+  using std::invalid_argument::invalid_argument;
 };
 
 // A string attribute is held as its position in the field's choices.

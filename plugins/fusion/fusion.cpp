@@ -146,12 +146,11 @@ Rules::Rules(const FusionAttributes& attributes, std::vector<float> given, const
     largest_weight = larger<double>(weight, largest_weight);
   }
   if (!(total_weight > 0 && total_weight <= FLT_MAX)) {
-    throw Error("input weights must be 0 or more, with a finite sum above 0", kFusionOpType);
+    throw Error("input weights must be 0 or more, with a finite sum above 0");
   }
   if (!(iou_threshold >= 0 && iou_threshold <= 1 && skip_threshold >= 0 &&
         is_finite(skip_threshold))) {
-    throw Error("input thresholds must be an IoU from 0 to 1, and a finite score of 0 or more",
-                kFusionOpType);
+    throw Error("input thresholds must be an IoU from 0 to 1, and a finite score of 0 or more");
   }
 }
 

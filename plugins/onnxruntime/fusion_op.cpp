@@ -18,8 +18,7 @@ const T* checked(const Tensor& tensor, const std::string& name, const char* form
   if (tensor.type == (kReal ? ElementType::float32 : ElementType::int32) && tensor.shape == shape) {
     return static_cast<const T*>(tensor.data);
   }
-  throw Error("input " + name + " must be " + (kReal ? "float32 " : "int32 ") + form,
-              kFusionOpType);
+  throw Error("input " + name + " must be " + (kReal ? "float32 " : "int32 ") + form);
 }
 
 int64_t size_of(const Tensor& tensor, size_t axis) {
@@ -29,13 +28,13 @@ int64_t size_of(const Tensor& tensor, size_t axis) {
 class FusionKernel : public Kernel {
  public:
   FusionKernel(const Api& api, const AttributeSource& source)
-      : Kernel(api), attributes_(read_fusion_attributes(source)) {}
+      : Kernel(api, kFusionOpType), attributes_(read_fusion_attributes(source)) {}
 
   void compute(Context* context) const override {
     const std::vector<Tensor> given = inputs(context);
     const int64_t batch = size_of(given.at(kBoxes), 0), count = size_of(given[kBoxes], 1);
     const int64_t model_count = size_of(given.at(kWeights), 0), limit = attributes_.max_detections;
-    if (count > INT32_MAX) throw Error("an image must have fewer than 2^31 rows", kFusionOpType);
+    if (count > INT32_MAX) throw Error("an image must have fewer than 2^31 rows");
     const auto boxes = checked<float>(given[kBoxes], "boxes", "[B,N,4]", {batch, count, 4});
     const auto scores = checked<float>(given[kScores], "scores", "[B,N]", {batch, count});
     const auto classes = checked<int32_t>(given[kClasses], "classes", "[B,N]", {batch, count});

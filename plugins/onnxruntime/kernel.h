@@ -15,11 +15,12 @@ void check(const Api& api, Status* status);
 // One node's state. `compute` may run on several threads at once, and throws on failure.
 class Kernel {
  public:
-  explicit Kernel(const Api& api) : api(api) {}
+  Kernel(const Api& api, const char* op_type) : api(api), op_type(op_type) {}
   virtual ~Kernel() = default;
   virtual void compute(Context* context) const = 0;
 
   const Api api;
+  const char* const op_type;
 
  protected:
   std::vector<Tensor> inputs(const Context* context) const;

@@ -40,7 +40,9 @@ class NodeAttributes : public AttributeSource {
 class HeadKernel : public Kernel {
  public:
   HeadKernel(const Api& api, const Attributes& attributes, const Provider& provider)
-      : Kernel(api), attributes_(attributes), runner_(provider.make_runner()) {}
+      : Kernel(api, deploy_nms::op_type(attributes.node)),
+        attributes_(attributes),
+        runner_(provider.make_runner()) {}
 
   void compute(Context* context) const override {
     const Problem problem = make_problem(attributes_, inputs(context));
@@ -62,13 +64,13 @@ const Definition& self(const CustomOp* op) { return static_cast<const Op*>(op)->
 
 Status* create_kernel(const CustomOp* op, Table table, const KernelInfo* info, void** kernel) {
   const Api api{table};
-  return guarded(api,
+  return guarded(api, self(op).op_type,
                  [&] { *kernel = self(op).make_kernel(api, NodeAttributes(api, info)).release(); });
 }
 
 Status* compute(void* state, Context* context) {
   const Kernel& kernel = *static_cast<const Kernel*>(state);
-  return guarded(kernel.api, [&] { kernel.compute(context); });
+  return guarded(kernel.api, kernel.op_type, [&] { kernel.compute(context); });
 }
 
 }  // namespace

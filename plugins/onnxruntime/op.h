@@ -42,14 +42,17 @@ Op fusion_op();
 
 // No exception may cross into onnxruntime.
 template <class Body>
-Status* guarded(const Api& api, Body body) {
+Status* guarded(const Api& api, const char* subject, Body body) {
+  const auto status = [&](auto code, const std::exception& error) {
+    return api.CreateStatus(code, (std::string(subject) + ": " + error.what()).c_str());
+  };
   try {
     body();
     return nullptr;
   } catch (const std::invalid_argument& error) {
-    return api.CreateStatus(kInvalidArgument, error.what());
+    return status(kInvalidArgument, error);
   } catch (const std::exception& error) {
-    return api.CreateStatus(kFail, error.what());
+    return status(kFail, error);
   }
 }
 

@@ -37,7 +37,7 @@ Status* register_ops(SessionOptions* options, const ApiBase& base) {
     return create_status(kFail, "deploy-nms needs onnxruntime 1.17 or newer");
   }
   const Api api{table};
-  return guarded(api, [&] {
+  return guarded(api, "deploy-nms", [&] {
     int registered;
     check(api, api.HasSessionConfigEntry(options, kRegisteredKey, &registered));
     if (registered) return;

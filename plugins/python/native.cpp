@@ -67,7 +67,7 @@ nb::ndarray<nb::numpy, double> fuse(Input<float, nb::shape<-1, 4>> boxes,
   const size_t count = boxes.shape(0);
   if (count > INT32_MAX || scores.size() != count || classes.size() != count ||
       models.size() != count) {
-    throw Error("the arrays must have one length, below 2^31", kFusionOpType);
+    throw Error("the arrays must have one length, below 2^31");
   }
   const fusion::Rules rules(
       {kFusionFormatVersion, conf_type_choice(conf_type), allows_overflow, INT32_MAX},

@@ -21,12 +21,14 @@ inline void log_error(const char* message) noexcept {
 
 // Runs `action`, and returns TensorRT's status for it: 0 unless it threw.
 template <typename Action>
-int32_t status_of(Action action) noexcept {
+int32_t status_of(const char* subject, Action action) noexcept {
   try {
     action();
     return 0;
   } catch (const std::exception& error) {
-    log_error(error.what());
+    char message[1024];  // Not a string, whose allocation could throw.
+    std::snprintf(message, sizeof message, "%s: %s", subject, error.what());
+    log_error(message);
     return -1;
   }
 }

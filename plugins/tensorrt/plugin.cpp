@@ -44,7 +44,7 @@ class Plugin final : public IPluginV3,
 
   IPluginV3* clone() noexcept override {
     IPluginV3* copy = nullptr;
-    status_of([&] { copy = new Plugin(attributes_); });
+    status_of(getPluginName(), [&] { copy = new Plugin(attributes_); });
     return copy;
   }
 
@@ -60,7 +60,7 @@ class Plugin final : public IPluginV3,
 
   int32_t getOutputDataTypes(DataType* types, int32_t output_count, const DataType*,
                              int32_t input_count) const noexcept override {
-    return status_of([&] {
+    return status_of(getPluginName(), [&] {
       check_counts(input_count, output_count);
       for (int i = 0; i < outputs_; ++i) {
         types[i] = output_type(attributes_.node, i) == ElementType::float32 ? DataType::kFLOAT
@@ -72,7 +72,7 @@ class Plugin final : public IPluginV3,
   int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t,
                           DimsExprs* outputs, int32_t output_count,
                           IExprBuilder& builder) noexcept override {
-    return status_of([&] {
+    return status_of(getPluginName(), [&] {
       check_counts(input_count, output_count);
       if (inputs[kScoresInput].nbDims < 1) throw Error("input scores has no batch dimension");
       for (int i = 0; i < outputs_; ++i) {
@@ -88,7 +88,8 @@ class Plugin final : public IPluginV3,
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
                                  int32_t input_count, int32_t output_count) noexcept override {
-    if (status_of([&] { check_counts(input_count, output_count); }) != 0) return false;
+    if (status_of(getPluginName(), [&] { check_counts(input_count, output_count); }) != 0)
+      return false;
     const PluginTensorDesc& tensor = tensors[position].desc;
     if (tensor.format != TensorFormat::kLINEAR) return false;
     const ElementType type = element_type(tensor.type);
@@ -99,13 +100,14 @@ class Plugin final : public IPluginV3,
   // getWorkspaceSize has no way to fail, so shapes that it cannot size must stop the build here.
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
                           const DynamicPluginTensorDesc*, int32_t) noexcept override {
-    return status_of([&] { largest_problem(inputs, input_count); });
+    return status_of(getPluginName(), [&] { largest_problem(inputs, input_count); });
   }
 
   size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t input_count,
                           const DynamicPluginTensorDesc*, int32_t) const noexcept override {
     size_t bytes = 0;
-    status_of([&] { bytes = cuda::workspace_bytes(largest_problem(inputs, input_count)); });
+    status_of(getPluginName(),
+              [&] { bytes = cuda::workspace_bytes(largest_problem(inputs, input_count)); });
     return bytes;
   }
 
@@ -116,7 +118,7 @@ class Plugin final : public IPluginV3,
 
   int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t input_count,
                         const PluginTensorDesc*, int32_t output_count) noexcept override {
-    return status_of([&] {
+    return status_of(getPluginName(), [&] {
       check_counts(input_count, output_count);
       problem_of(inputs, nullptr);
     });
@@ -125,7 +127,7 @@ class Plugin final : public IPluginV3,
   int32_t enqueue(const PluginTensorDesc* descriptions, const PluginTensorDesc*,
                   const void* const* inputs, void* const* outputs, void* workspace,
                   cudaStream_t stream) noexcept override {
-    return status_of([&] {
+    return status_of(getPluginName(), [&] {
       const cudaError_t error =
           cuda::enqueue(problem_of(descriptions, inputs), make_outputs(attributes_.node, outputs),
                         workspace, stream);
@@ -177,7 +179,7 @@ class Creator final : public IPluginCreatorV3One {
   IPluginV3* createPlugin(const char*, const PluginFieldCollection* given,
                           TensorRTPhase) noexcept override {
     IPluginV3* plugin = nullptr;
-    status_of([&] { plugin = new Plugin(from_fields(node_, given)); });
+    status_of(getPluginName(), [&] { plugin = new Plugin(from_fields(node_, given)); });
     return plugin;
   }
 

@@ -42,7 +42,7 @@ Result* call(void* runtime, const char* name) {
   return function ? function() : nullptr;
 }
 
-[[maybe_unused]] const int32_t registration = status_of([] {
+[[maybe_unused]] const int32_t registration = status_of("deploy-nms", [] {
   if (runtimes.empty()) {
     throw std::runtime_error(
         "SoftNMS: not registered, since this library was built for TensorRT " +
