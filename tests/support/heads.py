@@ -3,6 +3,7 @@
 from functools import cache
 
 import numpy as np
+import onnx
 import onnxruntime
 
 from deploy_nms.settings import Settings
@@ -13,26 +14,32 @@ from tests.support.shared import coco_images, letterbox, shared, yolo_input
 DEPLOY = Settings(score_threshold=0.25, max_detections=100)
 EVAL = Settings(score_threshold=0.001, max_detections=300)
 
+_CHANNELS_FIRST = {"box_layout": "channels_first", "score_layout": "channels_first"}
+_ROWS = {"score_offset": 5, "activation": "clip", "has_objectness": True, "objectness_offset": 4}
 ENCODINGS = {
-    "yolov8n": Encoding(
-        box_layout="channels_first",
-        box_format="cxcywh",
-        score_layout="channels_first",
-        score_offset=4,
+    "yolov8n": Encoding(**_CHANNELS_FIRST, box_format="cxcywh", score_offset=4),
+    "yolov8n/logits": Encoding(
+        **_CHANNELS_FIRST,
+        box_format="distribution",
+        box_channels=64,
+        score_offset=64,
+        activation="sigmoid",
     ),
-    "yolov5n_fp16": Encoding(
-        box_format="cxcywh", score_offset=5, has_objectness=True, objectness_offset=4
-    ),
+    "yolov5n_fp16": Encoding(**_ROWS, box_format="cxcywh"),
+    "yolox_nano": Encoding(**_ROWS, box_format="cell"),
     "nanodet_m_416": Encoding(box_format="distribution", box_channels=32),
 }
+_YOLOV8N_LOGITS = "/model.22/Concat_3_output_0"  # Before the Sigmoid and the box decode.
 
 
 @cache
-def head_outputs(model, images=None):
+def head_outputs(name, images=None):
     """The node's inputs for each of the first so many images."""
-    path = shared(f"models/{model}.onnx")
-    session = onnxruntime.InferenceSession(path, plain_options(threads=0))
-    detect = _nanodet if model.startswith("nanodet") else _yolo
+    model = onnx.load(shared(f"models/{name.partition('/')[0]}.onnx"))
+    if name.endswith("/logits"):
+        model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info(_YOLOV8N_LOGITS))
+    session = onnxruntime.InferenceSession(model.SerializeToString(), plain_options(threads=0))
+    detect = {"nanodet_m_416": _nanodet, "yolox_nano": _yolox}.get(name, _yolo)
     return [detect(session, image) for image in coco_images()[:images]]
 
 
@@ -45,24 +52,41 @@ def batched(images):
     return {name: joined.get(id(array), array) for name, array in images[0].items()}
 
 
+@cache
+def grid(size, offset):
+    """The anchors of three feature maps, at strides 8, 16 and 32."""
+    cells = [
+        ((x + offset) * stride, (y + offset) * stride, stride)
+        for stride in (8, 16, 32)
+        for y, x in np.ndindex(size // stride, size // stride)
+    ]
+    return np.array(cells, np.float32)
+
+
+def packed(head, anchors):
+    return {"boxes": head, "scores": head, "objectness": head, "anchors": anchors}
+
+
 def _yolo(session, image):
     (declared,) = session.get_inputs()
     pixels = yolo_input(image).astype(np.float16 if "16" in declared.type else np.float32)
-    (head,) = session.run(None, {declared.name: pixels})
-    return dict.fromkeys(["boxes", "scores", "objectness"], head)
+    return packed(*session.run(None, {declared.name: pixels}), grid(640, 0.5))
+
+
+def _yolox(session, image):
+    return packed(*_run(session, letterbox(image, 416, 114, centred=False)), grid(416, 0))
 
 
 def _nanodet(session, image):
     pixels = (letterbox(image, 416, 0) - [103.53, 116.28, 123.675]) / [57.375, 57.12, 58.395]
-    pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
-    levels = session.run(None, {session.get_inputs()[0].name: pixels})
-    anchors = [
-        ((x + 0.5) * stride, (y + 0.5) * stride, stride)
-        for stride in (8, 16, 32)
-        for y, x in np.ndindex(416 // stride, 416 // stride)
-    ]
+    levels = _run(session, pixels)
     return {
         "boxes": np.concatenate(levels[3:], axis=1),
         "scores": np.concatenate(levels[:3], axis=1),
-        "anchors": np.array(anchors, np.float32),
+        "anchors": grid(416, 0.5),
     }
+
+
+def _run(session, pixels):
+    pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
+    return session.run(None, {session.get_inputs()[0].name: pixels})

@@ -22,12 +22,12 @@ def coco_images():
     return sorted(shared("coco").rglob("*.jpg"))
 
 
-def letterbox(path, size, fill):
-    """A centred BGR [size,size,3] picture."""
+def letterbox(path, size, fill, centred=True):
+    """A BGR [size,size,3] picture."""
     image = cv2.imread(str(path))
     scale = size / max(image.shape[:2])
     height, width = (round(side * scale) for side in image.shape[:2])
-    top, left = (size - height) // 2, (size - width) // 2
+    top, left = ((size - height) // 2, (size - width) // 2) if centred else (0, 0)
     canvas = np.full((size, size, 3), fill, np.uint8)
     canvas[top : top + height, left : left + width] = cv2.resize(image, (width, height))
     return canvas
