@@ -1,0 +1,10 @@
+function(add_fuzzer name)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE deploy_nms_calls ${ARGN})
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+endfunction()
+
+add_fuzzer(nodes)
+if(TARGET deploy_nms_tensorrt_plugin)
+  add_fuzzer(tensorrt deploy_nms_tensorrt_plugin)
+endif()
