@@ -1,0 +1,90 @@
+"""A kill at any step of a write leaves the old output or the new one, never a part or a mixture."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import onnx
+import pytest
+
+from deploy_nms import patch
+from tests.support.detectors import ultralytics, with_weights
+from tests.support.running import save_patched
+from tests.support.shared import ROOT
+from tests.support.tensorrt import TINY_HEAD, tiny_detector
+
+
+@pytest.fixture
+def start(tmp_path):
+    (tmp_path / "start").mkdir()
+    return tmp_path / "start"
+
+
+def killed_and_finished(start, line):
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "tests.support.killing", *line.split()],
+        cwd=start.parent,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    killed = list(start.parent.glob("killed-*"))
+    sizes = {path.stat().st_size for folder in killed for path in folder.rglob("*")}
+    assert 100 in sizes, "no run died in the middle of a file"
+    return killed, start.with_name("finished")
+
+
+def save(path, *, external, count=1000):
+    data = {"save_as_external_data": external, "location": f"{path.name}.data"}
+    model = with_weights(ultralytics(), count)
+    # So that no model's weights begin as another's do.
+    model.graph.initializer[-1].raw_data = np.roll(
+        np.arange(count, dtype="f"), count // 2
+    ).tobytes()
+    onnx.save(model, path, **data)
+
+
+def whole(path):
+    """With its weights."""
+    return onnx.load(path).SerializeToString() if path.exists() else None
+
+
+@pytest.mark.parametrize("external", [False, True], ids=["one file", "external data"])
+@pytest.mark.parametrize("output", ["new.onnx", "old.onnx", "in.onnx"])
+def test_patch(start, output, external):
+    save(start / "in.onnx", external=external)
+    save(start / "old.onnx", external=external, count=2000)
+    killed, finished = killed_and_finished(start, f"patch in.onnx -o {output}")
+    allowed = {whole(start / output), whole(finished / output)}
+    assert len(allowed) == 2
+    if external and output == "old.onnx":
+        allowed.add(None)  # Two files cannot change at once, so the old model goes first.
+    assert {whole(folder / output) for folder in killed} == allowed
+    for name in {"in.onnx", "old.onnx"} - {output}:
+        assert {whole(folder / name) for folder in killed} == {whole(start / name)}
+
+
+def test_fuse(start):
+    for name in ("a.onnx", "b.onnx", "out.onnx"):
+        save_patched(start / name)
+    killed, finished = killed_and_finished(start, "fuse a.onnx b.onnx -o out.onnx")
+    left = {whole(folder / "out.onnx") for folder in killed}
+    assert left == {whole(start / "out.onnx"), whole(finished / "out.onnx")}
+
+
+@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
+def test_build(start):
+    onnx.save(patch(tiny_detector(), **TINY_HEAD), start / "in.onnx")
+    (start / "in.engine").write_bytes(b"an older engine")
+    killed, finished = killed_and_finished(start, "build in.onnx --runtime rtx --arch 89")
+    left = {(folder / "in.engine").read_bytes() for folder in killed}
+    left.remove(b"an older engine")
+    # Two builds need not give the same bytes.
+    expected = (finished / "in.engine").read_bytes()
+    assert left
+    for engine in left:
+        assert engine[:8] == expected[:8]
+        assert len(engine) == len(expected)
