@@ -49,5 +49,5 @@ endif()
 if(SKBUILD)
   install(TARGETS _native deploy_nms_onnxruntime LIBRARY DESTINATION deploy_nms)
   # `deploy-nms plugins` compiles these on the user's machine.
-  install(DIRECTORY ./ DESTINATION deploy_nms/plugins PATTERN tests EXCLUDE)
+  install(DIRECTORY ./ DESTINATION deploy_nms/plugins PATTERN tests EXCLUDE PATTERN build EXCLUDE)
 endif()
