@@ -38,6 +38,7 @@ from deploy_nms.surgery.outputs import NEEDS_PIXELS
 from deploy_nms.surgery.plan import Plan, Variance
 from deploy_nms.surgery.repatch import family_again, plan_for_record
 from deploy_nms.surgery.replace import plan_for_nms
+from deploy_nms.surgery.shorten import shorten_head
 from deploy_nms.surgery.targets import retarget, soft_nms_nodes
 from deploy_nms.surgery.variance import find_variance
 
@@ -53,6 +54,7 @@ class Patched:
     notices: tuple[str, ...]
     original_opset: int | None
     original_data: set[Path]
+    has_raw_head: bool
 
 
 def patch(model: ModelSource, **options: Any) -> onnx.ModelProto:
@@ -68,11 +70,16 @@ def patch(model: ModelSource, **options: Any) -> onnx.ModelProto:
 
 
 def patch_model(
-    source: ModelSource, options: Mapping[str, Any], *, output: Path | None = None
+    source: ModelSource,
+    options: Mapping[str, Any],
+    *,
+    output: Path | None = None,
+    shorten: bool = True,
 ) -> Patched:
     """As `patch`, but external data stays on disk. An option that is None keeps its default.
 
-    `output` only completes the commands that a refusal suggests.
+    `output` only completes the commands that a refusal suggests. Without `shorten`, the node takes
+    over none of the head's own ops.
     """
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise DeployNmsError(
@@ -83,12 +90,12 @@ def patch_model(
         _pick(group, given)  # Before a large model is read.
     _voting(given)
     try:
-        return _patch(load_model(source), given)
+        return _patch(load_model(source), given, shorten=shorten)
     except Unsettled as error:
         raise Unsettled(error.reason, error.readings, _command(source, given, output)) from None
 
 
-def _patch(model: ir.Model, given: Mapping[str, Any]) -> Patched:
+def _patch(model: ir.Model, given: Mapping[str, Any], *, shorten: bool) -> Patched:
     if FUSED_KEY in model.metadata_props:
         raise DeployNmsError(
             "This model is fused, and cannot be patched. To change its settings, fuse the "
@@ -115,6 +122,9 @@ def _patch(model: ir.Model, given: Mapping[str, Any]) -> Patched:
     plan.head = replace(
         plan.head, carried=carried_by_request(detector, plan.head, [*map(str, carry)])
     )
+
+    if shorten and plan.is_raw_head:
+        shorten_head(op, detector, plan, by_hand=_pick(HeadOptions, given).by_hand)
 
     settings, form = (_pick(group, plan.defaults | dict(given)) for group in (Settings, Form))
     if form.outputs == "original" and plan.defaults.get("outputs") != "original":
@@ -147,7 +157,7 @@ def _patch(model: ir.Model, given: Mapping[str, Any]) -> Patched:
         scaled_to_pixels=to_pixels,
         final_boxes=plan.final_boxes.name if plan.final_boxes else None,
         voting=done.voting,
-        head_options=_pick(HeadOptions, (vars(before.head_options) if before else {}) | {**given}),
+        head_options=_head_options(before, given),
     )
     metadata.write(model.metadata_props, record)
     notices = (
@@ -156,11 +166,19 @@ def _patch(model: ir.Model, given: Mapping[str, Any]) -> Patched:
         *plan.head.notices,
         *_faults(skeleton),
     )
-    return Patched(model, record, before is not None, notices, opset, data)
+    return Patched(model, record, before is not None, notices, opset, data, plan.is_raw_head)
 
 
 def _pick(group: Any, options: Mapping[str, Any]) -> Any:
     return group(**{f.name: options[f.name] for f in fields(group) if f.name in options})
+
+
+def _head_options(before: Record | None, given: Mapping[str, Any]) -> HeadOptions:
+    """Those that read the original's head. A later patch can only name its family."""
+    options: HeadOptions = _pick(HeadOptions, given)
+    if before is None:
+        return options
+    return replace(before.head_options, family=options.family or before.head_options.family)
 
 
 def _voting(options: Mapping[str, Any]) -> Voting | None:

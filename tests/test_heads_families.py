@@ -7,6 +7,7 @@ import torch
 from onnxruntime import quantization
 
 import deploy_nms
+from deploy_nms.patching import patch_model
 from deploy_nms.readout import read_detections
 from tests.support.detectors import (
     assert_same_detections,
@@ -127,7 +128,7 @@ def test_a_converted_model_is_read_as_its_original(case, conversion, tmp_path):
         tmp_path / "converted.onnx",
         {"image": pictures(1, 64, 96).numpy()},
     )
-    wanted = record_of(checked(model, **options)).head
+    wanted = patch_model(model, options, shorten=False).record.head
     if conversion == "fp16":
         onnx.save(convert_float_to_float16(model), path)
         feeds["image"] = feeds["image"].astype(np.float16)
@@ -141,7 +142,7 @@ def test_a_converted_model_is_read_as_its_original(case, conversion, tmp_path):
         types = dict.fromkeys(["activation_type", "weight_type"], quantization.QuantType.QUInt8)
         quantization.quantize_static(path, path, reader, form, **types)
     patched = deploy_nms.patch(path, score_threshold=0.1, **options)
-    head = record_of(patched).head
+    head = patch_model(path, options, shorten=False).record.head
     assert (head.family, head.encoding) == (wanted.family, wanted.encoding)
     assert run(patched, feeds)["num_dets"].item() > 0
 

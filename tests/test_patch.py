@@ -216,7 +216,7 @@ def test_metadata_is_kept_and_ours_is_added(opset):
     assert ours["format_version"] == 1
     assert (ours["settings"]["soft"], ours["settings"]["max_detections"]) == ("linear", 7)
     assert ours["head"]["family"] == "ultralytics"
-    assert ours["nodes"][0]["inputs"].items() >= {"boxes": "pixels", "scores": "chances"}.items()
+    assert ours["nodes"][0]["inputs"].items() >= {"boxes": "pixels", "scores": "logits"}.items()
     assert ours["class_names"] == ["cat", "dög"]
     assert ours["preprocessing"]["divide_by"] == 255
     assert ours["head"]["encoding"]["box_format"] == "cxcywh"

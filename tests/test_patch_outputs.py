@@ -198,7 +198,7 @@ def test_the_recorded_tensors_of_an_inlined_op_can_be_exposed():
     outputs = run(patched, features(PAIR[::-1]))
     found = {role: outputs[name] for role, name in exposed.items()}
     assert emitted(found, "det_indices") == [1, 0]
-    assert found["scores"][0, 1, :2] == pytest.approx([0.8, 0.9])
+    assert found["scores"][0, 1, :2] == pytest.approx(np.log([4, 9]))  # Logits.
     assert found["thresholds"].tolist() == [0.25, 0.5, 0.5]
 
 

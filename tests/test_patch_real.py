@@ -41,8 +41,11 @@ def written(model, tmp_path):
 
 @cache
 def yolov8n_heads():
-    session = stock_session(shared("models/yolov8n.onnx"))
-    return [session.run(None, {"images": yolo_input(path)})[0] for path in coco_images()[:IMAGES]]
+    """The output and the class logits, whose Sigmoid onnxruntime rounds more than the node does."""
+    model = onnx.load(shared("models/yolov8n.onnx"))
+    model.graph.output.add(name="/model.22/Split_output_1")
+    session = stock_session(model)
+    return [session.run(None, {"images": yolo_input(path)}) for path in coco_images()[:IMAGES]]
 
 
 @runtimes
@@ -56,10 +59,10 @@ def test_yolov8n_on_coco(load, threshold, tmp_path):
     session, decayed = load(path), 0
     settings = Settings(score_threshold=threshold)
     layout = "channels_first"
-    encoding = Encoding(layout, box_format="cxcywh", score_layout=layout, score_offset=4)
-    for image, head in zip(coco_images(), yolov8n_heads(), strict=False):
+    encoding = Encoding(layout, box_format="cxcywh", score_layout=layout, activation="sigmoid")
+    for image, (head, logits) in zip(coco_images(), yolov8n_heads(), strict=False):
         outputs = outputs_of(session, {"images": yolo_input(image)})
-        inputs = {"boxes": head, "scores": head}
+        inputs = {"boxes": head, "scores": logits}
         decayed += assert_follows_contract(outputs, inputs, settings, encoding)
     assert decayed > 0
 

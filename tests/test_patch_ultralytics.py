@@ -6,12 +6,12 @@ import pytest
 import torch
 import torchvision  # noqa: F401 (Ultralytics then uses its NMS, which breaks ties as ours does)
 
+from deploy_nms.patching import patch_model
 from tests.support.detectors import (
     assert_same_detections,
     checked,
     detect,
     names,
-    record_of,
     refusal,
     run,
 )
@@ -30,6 +30,29 @@ def own_post_processing(raw, classes, iou=0.45, **options):
     )
     assert sum(map(len, rows)) < (raw[:, 4 : 4 + classes].max(axis=1) > 0.25).sum()
     return [image.numpy() for image in rows]
+
+
+def in_fp32(path, images, classes):
+    """The raw head, with Ultralytics' decode and Sigmoid redone in FP32 from the export's logits.
+
+    onnxruntime's Sigmoid makes false ties of scores near 1, and an FP16 export rounds its results.
+    """
+    import_ultralytics()
+    from ultralytics.nn.modules import DFL
+    from ultralytics.utils.tal import dist2bbox, make_anchors
+
+    model = onnx.load(path)
+    first_inputs = {node.name.split("/", 2)[-1]: node.input[:1] for node in model.graph.node}
+    exposed = [*first_inputs["Sigmoid"], *first_inputs.get("dfl/Reshape", [])]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in exposed)
+    outputs = run(model, {"images": images})
+    raw, (scores, *sides) = outputs["output0"], (torch.tensor(outputs[n]).float() for n in exposed)
+    raw[:, 4 : 4 + classes] = scores.sigmoid()
+    if sides:
+        maps = [torch.tensor(images[..., ::stride, ::stride]) for stride in (8, 16, 32)]
+        points, strides = make_anchors(maps, (8, 16, 32))
+        raw[:, :4] = dist2bbox(DFL()(*sides), points.T[None], dim=1) * strides.T
+    return raw
 
 
 def assert_same_rows(found, rows, extra=None, tolerance=1e-3):
@@ -72,7 +95,7 @@ def bare(path):
 def test_hard_nms_agrees_with_ultralytics(config, classes, options, shape, extra):
     path, images = yolo_export(config, classes, **options), pictures(*shape).numpy()
     original = run(path, {"images": images})
-    wanted = own_post_processing(original["output0"], classes)
+    wanted = own_post_processing(in_fp32(path, images, classes), classes)
     patched = checked(path, **HARD)
     for found, rows in zip(detect(patched, {"images": images}), wanted, strict=True):
         assert_same_rows(found, rows, extra)
@@ -87,7 +110,7 @@ def test_hard_nms_agrees_with_ultralytics(config, classes, options, shape, extra
 
 def test_the_distributions_behind_the_boxes_are_recorded():
     path = yolo_export()
-    known = record_of(checked(path)).head.distributions
+    known = patch_model(path, {}, shorten=False).record.head.distributions
     model = onnx.load(path)
     model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in (known.logits, known.strides))
     outputs = run(model, {"images": pictures().numpy()})

@@ -1,6 +1,7 @@
 """`patch --vote`: its options, where the variance comes from, and patching again."""
 
 import warnings
+from dataclasses import replace
 from math import exp, log
 
 import numpy as np
@@ -218,7 +219,7 @@ def test_the_demo_detectors_learned_variance():
     head, spread = run(DETECTOR, feeds).values()
     patched = checked(DETECTOR, vote="variance", log_variance="log_variance", indices=True)
     found, record = run(patched, feeds), record_of(patched)
-    node = record.voting.node(record.settings, record.head.encoding)
+    node = record.voting.node(record.settings, replace(record.head.encoding, activation="none"))
     inputs = found | {"boxes": head[:, :4], "scores": head[:, 4:], "variance": spread}
     np.testing.assert_allclose(found["det_boxes"], reference.vote(inputs, node), atol=1e-3)
     assert abs(found["det_boxes"] - run(checked(DETECTOR), feeds)["det_boxes"]).max() > 0.1

@@ -15,7 +15,7 @@ from deploy_nms.errors import DeployNmsError
 from deploy_nms.form import Form
 from deploy_nms.fusion import members, merging, pictures, record
 from deploy_nms.fusion.members import Detector
-from deploy_nms.fusion.one_body import make_alike
+from deploy_nms.fusion.one_body import are_alike, make_alike
 from deploy_nms.fusion.record import FusedRecord, Member
 from deploy_nms.fusion.settings import INPUTS, OP_TYPE, OUTPUTS, Fusion, read_weights
 from deploy_nms.fusion.targets import retarget_fusion
@@ -73,7 +73,16 @@ def fuse_models(sources: Sequence[ModelSource], options: Mapping[str, Any]) -> F
     Settings(**given(_SUPPRESSION))
     form, size = Form(**given(_FORM)), Preprocessing(**given(["input_size"])).input_size
 
-    detectors = [members.open_detector(s, n, given(_SUPPRESSION)) for n, s in enumerate(sources)]
+    def opened(*, shorten: bool) -> list[Detector]:
+        return [
+            members.open_detector(source, number, given(_SUPPRESSION), shorten=shorten)
+            for number, source in enumerate(sources)
+        ]
+
+    detectors = opened(shorten=True)
+    if form.target == "auto" and not are_alike(detectors):
+        del detectors  # Every anchor must be decoded then, which the graphs' own ops do faster.
+        detectors = opened(shorten=False)
     class_names = members.common_class_names(detectors)
     rows = sum(one.record.settings.max_detections for one in detectors)
     chosen.setdefault("max_fused", min(rows, MAX_DETECTIONS_LIMIT))

@@ -44,7 +44,9 @@ class Detector:
         return [value for value in self.model.graph.inputs if not value.is_initializer()]
 
 
-def open_detector(source: ModelSource, number: int, suppression: Mapping[str, Any]) -> Detector:
+def open_detector(
+    source: ModelSource, number: int, suppression: Mapping[str, Any], *, shorten: bool
+) -> Detector:
     """`suppression` wins over the settings of a model that is patched already."""
     require_libraries()
     from deploy_nms.images.feeding import Feeder
@@ -58,7 +60,7 @@ def open_detector(source: ModelSource, number: int, suppression: Mapping[str, An
     defaults = {} if metadata.KEY in properties else {"soft": "none"}
     advice = "Give `deploy-nms patch` what that model needs, and fuse the model that it writes."
     try:
-        patched = patch_model(source, {**defaults, **suppression, **_BARE})
+        patched = patch_model(source, {**defaults, **suppression, **_BARE}, shorten=shorten)
         steps = Feeder.for_model(patched.model, patched.record.preprocessing).preprocessing
     except Unsettled as error:
         raise DeployNmsError(f"{quote(name)}: {error.reason}\n{advice}") from error

@@ -15,11 +15,14 @@ from deploy_nms.surgery.names import free_prefix
 from deploy_nms.surgery.targets import soft_nms_nodes, voting_nodes
 
 
+def are_alike(detectors: Sequence[Detector]) -> bool:
+    return len({one.record.head.encoding for one in detectors}) == 1
+
+
 def make_alike(detectors: Sequence[Detector]) -> None:
     """Heads of different encodings are decoded by standard ops in front of their nodes."""
-    encodings = {one.record.head.encoding for one in detectors}
-    if len(encodings) > 1:
-        per_class = any(encoding.box_layout == "per_class" for encoding in encodings)
+    if not are_alike(detectors):
+        per_class = any(one.record.head.encoding.box_layout == "per_class" for one in detectors)
         for detector in detectors:
             _decode_first(detector, per_class=per_class)
 

@@ -141,6 +141,12 @@ def operands(node: ir.Node) -> list[ir.Value]:
     return [value for value in inputs if value is not None]
 
 
+def both_orders(node: ir.Node | None) -> list[list[ir.Value]]:
+    """The two operands of an op, as written and swapped."""
+    pair = operands(node) if node else []
+    return [pair, pair[::-1]] if len(pair) == 2 else []
+
+
 def constant(value: ir.Value | None) -> np.ndarray | None:
     """The value of a small constant, dequantised if need be."""
     node = value.producer() if value else None

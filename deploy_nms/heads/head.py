@@ -35,7 +35,7 @@ class Level:
 class Grid:
     """The box decode that the export left out."""
 
-    decode: Literal["yolox", "distribution", "anchor_boxes"]
+    decode: Literal["cell", "distribution", "anchor_boxes"]
     levels: tuple[Level, ...]
     cell_offset: float = 0
     anchor_boxes: tuple[tuple[tuple[float, float], ...], ...] = ()  # Each level's, in pixels.

@@ -54,6 +54,8 @@ def adjusted(head: Head, options: HeadOptions) -> Head:
         for name in ("box_format", "activation", "background_class")
         if (value := getattr(options, name)) not in (None, getattr(head.encoding, name))
     }
+    if head.encoding.box_format == "cell" and options.box_format == "cxcywh":
+        del given["box_format"]  # That is what they are decoded to.
     if "box_format" in given and head.grid:
         raise DeployNmsError("--box-format does not apply: these boxes are decoded by `patch`.")
     _check_classes(head.anchors, head.classes, options.background_class)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from deploy_nms.errors import DeployNmsError
 from deploy_nms.heads.carrying import extra_channels
 from deploy_nms.heads.graph import Detector, made_by, operands, quote, sources
-from deploy_nms.heads.head import Grid, Head
+from deploy_nms.heads.head import Head
 from deploy_nms.heads.structure import source_of
 from deploy_nms.signature import Encoding
 
@@ -80,7 +80,6 @@ def rows_head(
     extras: int = 0,
     logits: bool = False,
     objectness_alone: bool = False,
-    grid: Grid | None = None,
 ) -> Head:
     classes = class_count(detector, output, extras)
     encoding = rows_encoding(
@@ -103,6 +102,5 @@ def rows_head(
         ),
         anchors=detector.shape(output)[1],
         classes=classes,
-        grid=grid,
         carried=carried,
     )

@@ -9,6 +9,7 @@ from deploy_nms.heads.graph import (
     LAYERS,
     RESHAPES,
     Detector,
+    both_orders,
     constant,
     is_fixed,
     kind,
@@ -82,7 +83,7 @@ def is_layer(detector: Detector, value: ir.Value) -> bool:
     if made_by(value, *LAYERS, "BatchNormalization"):
         return True
     node = made_by(value, "Add", "Mul")
-    for layer, other in _both_orders(node):
+    for layer, other in both_orders(node):
         if made_by(layer, "ConvInteger"):
             return True
         per_channel = scalar(other) is not None or detector.shape(other)[-2:] == (1, 1)
@@ -155,10 +156,10 @@ def _sides(boxes: ir.Value) -> list[ir.Value]:
 def _minuend(value: ir.Value) -> ir.Value | None:
     if node := made_by(value, "Sub"):
         return operands(node)[0]
-    for point, negated in _both_orders(made_by(value, "Add")):
-        for inner, bias in _both_orders(made_by(negated, "Add")):  # Paddle's `scale` op.
+    for point, negated in both_orders(made_by(value, "Add")):
+        for inner, bias in both_orders(made_by(negated, "Add")):  # Paddle's `scale` op.
             negated = inner if scalar(bias) == 0 else negated
-        factors = [scalar(factor) for _, factor in _both_orders(made_by(negated, "Mul"))]
+        factors = [scalar(factor) for _, factor in both_orders(made_by(negated, "Mul"))]
         if made_by(negated, "Neg") or -1 in factors:
             return point
     return None
@@ -166,18 +167,13 @@ def _minuend(value: ir.Value) -> ir.Value | None:
 
 def _halved_sum(value: ir.Value) -> ir.Node | None:
     node = made_by(value, "Div", "Mul")
-    orders, wanted = _both_orders(node), 0.5
+    orders, wanted = both_orders(node), 0.5
     if kind(node) == "Div":
         orders, wanted = orders[:1], 2
     for total, factor in orders:
         if math.isclose(_number(factor), wanted, rel_tol=0.01):  # It may be quantised.
             return made_by(total, "Add")
     return None
-
-
-def _both_orders(node: ir.Node | None) -> list[list[ir.Value]]:
-    pair = operands(node) if node else []
-    return [pair, pair[::-1]] if len(pair) == 2 else []
 
 
 def _number(value: ir.Value) -> float:

@@ -1,5 +1,7 @@
 """YOLOX: rows [B,N,5+C], by default with boxes that are still relative to their cells."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 
 from deploy_nms.heads.graph import Detector, made_by, operands, ops_after_layers, sources
@@ -27,8 +29,9 @@ def recognise(detector: Detector, options: HeadOptions) -> Head | None:
     levels = levels_of_rows(detector, output, options)
     why = "come straight from a convolution" if shown or logits else "are not decoded, by --family"
     evidence = f"the boxes {why}: YOLOX's decode is added, at {describe_levels(levels)}"
-    grid = Grid("yolox", tuple(levels))
-    return rows_head(detector, output, "yolox", evidence, logits=logits, grid=grid)
+    head = rows_head(detector, output, "yolox", evidence, logits=logits)
+    cells = replace(head.encoding, box_format="cell")
+    return replace(head, encoding=cells, grid=Grid("cell", tuple(levels)))
 
 
 def _is_undecoded(detector: Detector, rows: ir.Value) -> bool:

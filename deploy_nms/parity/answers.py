@@ -9,6 +9,7 @@ from deploy_nms.metadata import Record
 from deploy_nms.parity import causes, delivery, votes
 from deploy_nms.parity.candidates import HeadOutput
 from deploy_nms.parity.detections import Array, Arrays, Detections, Fault, form_fault, unpadded
+from deploy_nms.parity.head_tensors import class_scores
 from deploy_nms.parity.matching import explain, mismatch
 from deploy_nms.parity.probes import OpCall, op_calls
 from deploy_nms.parity.replay import Rules, Verdict
@@ -191,7 +192,8 @@ class Comparison:
         if not (base.call and isinstance(one.op, Detections) and isinstance(one.voted, np.ndarray)):
             return None
         own, other = one.head.inputs, base.head.inputs
-        if own["scores"].shape != other["scores"].shape or all(
+        sizes = {class_scores(head.inputs, head.encoding).shape for head in (one.head, base.head)}
+        if len(sizes) > 1 or all(
             np.array_equal(own[role], other[role]) for role in own.keys() & other.keys()
         ):
             return None  # After a filter that kept other rows, an anchor's number means nothing.

@@ -71,7 +71,28 @@ def fitted(case: Case, subject: Subject, source: Path) -> Case:
                 f"is {dtype} {list(shape)}."
             )
         feeds[name] = array.astype(dtype, copy=False)
+    _check_batch(feeds, subject, source, op_alone=case.op_alone)
     return replace(case, feeds=feeds)
+
+
+def _check_batch(feeds: Arrays, subject: Subject, source: Path, *, op_alone: bool) -> None:
+    """First axes of one name must agree. A runtime's failure would blame the model."""
+    if op_alone:
+        arrays = by_role(feeds, 0)
+        axes = dict.fromkeys(arrays.keys() - {"thresholds", "anchors", "strides"}, "batch")
+    else:
+        arrays = dict(feeds)
+        shapes = {str(value.name): value.shape for value in subject.model.graph.inputs}
+        axes = {name: str(shape[0]) for name in feeds if (shape := shapes.get(name))}
+    sizes = {name: len(arrays[name]) for name in sorted(axes) if arrays[name].ndim}
+    for name, size in sizes.items():
+        if not size:
+            raise DeployNmsError(f"{name!r} in {quote(source)} is an empty batch.")
+        for other in (n for n in sizes if axes[n] == axes[name] != "None" and sizes[n] != size):
+            raise DeployNmsError(
+                f"The batches in {quote(source)} differ: {name!r} has {size}, and {other!r} has "
+                f"{sizes[other]}."
+            )
 
 
 def noise(subject: Subject, preprocessing: Mapping[str, Any]) -> Case:

@@ -52,7 +52,10 @@ def write(
     class_scores(inputs, encoding)[image, anchors] = _raw_scores(scores, encoding)
 
     channels = slice(encoding.box_offset, encoding.box_offset + encoding.box_channels)
-    values = _raw_boxes(boxes, encoding)
+    if encoding.box_format == "cell":
+        values = _in_cells(boxes, inputs["anchors"][anchors])
+    else:
+        values = _raw_boxes(boxes, encoding)
     if encoding.box_layout == "per_class":  # A little apart, so that the wrong class's box shows.
         values = values[:, None] * (1 + np.arange(inputs["boxes"].shape[2]) % 8 / 64)[:, None]
     rows(inputs, "boxes", encoding)[image, anchors, ..., channels] = values
@@ -61,7 +64,7 @@ def write(
 def _raw_scores(scores: Array, encoding: Encoding) -> Array:
     if encoding.activation == "sigmoid":
         return np.where(scores > 0, _logit(scores), -_FAR)
-    if encoding.activation == "none":
+    if encoding.activation in ("none", "clip"):
         return scores
     shares, rest = scores.copy(), (1 - scores.sum(axis=1)).clip(1e-3)
     if encoding.background_class >= 0:
@@ -89,6 +92,12 @@ def _raw_boxes(boxes: Array, encoding: Encoding) -> Array:
             logits: Array = -20 * (bins - peaks[..., None]) ** 2
             return logits.reshape(len(boxes), encoding.box_channels)
     return boxes
+
+
+def _in_cells(boxes: Array, cells: Array) -> Array:
+    first, second, stride = boxes[:, :2], boxes[:, 2:], cells[:, 2:]
+    sizes = np.log(abs(second - first).clip(1e-30) / stride)
+    return np.hstack([((first + second) / 2 - cells[:, :2]) / stride, sizes])
 
 
 def _logit(chances: Array) -> Array:

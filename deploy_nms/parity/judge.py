@@ -87,7 +87,9 @@ class Judge:
             error = absent_outputs(self._record, run.outputs)
         if not error:
             try:
-                found = answers(self._record, case.feeds, run.outputs, fused=run.fused)
+                found = answers(
+                    run.record or self._record, case.feeds, run.outputs, fused=run.fused
+                )
                 if found:
                     return found
                 error = f"no detections can be read from its outputs, {list(run.outputs)}"

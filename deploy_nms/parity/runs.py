@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from deploy_nms.metadata import Record
 from deploy_nms.parity.detections import Arrays
 
 
@@ -23,6 +24,7 @@ class Run:
     error: str = ""  # In place of outputs.
     fp16: bool = False  # The detector ran in less than FP32.
     fused: bool = False  # TensorRT may have compiled the body, and rounds its IoUs differently.
+    record: Record | None = None  # If its op read the head otherwise than the subject's does.
 
 
 Runs = dict[str, Run]  # By runtime.

@@ -13,7 +13,14 @@ from deploy_nms.parity.detections import (
     unpadded,
 )
 from deploy_nms.parity.replay import Rules, Verdict, replay
-from deploy_nms.parity.tolerances import BOX_ROUNDING, SCORE_ROUNDING, Tolerance, largest_coordinate
+from deploy_nms.parity.tolerances import (
+    BOX_ROUNDING,
+    SCORE_ROUNDING,
+    Tolerance,
+    has_exact_boxes,
+    has_exact_scores,
+    largest_coordinate,
+)
 from deploy_nms.settings import Settings
 from deploy_nms.signature import OUTPUTS, Encoding
 
@@ -42,11 +49,9 @@ def check_op(
 
 
 def strict_rules(settings: Settings, encoding: Encoding, *, fused: bool = False) -> Rules:
-    # Other formats decode with one rounding, which is the same everywhere.
-    rounded_boxes = fused or encoding.box_format == "distribution"
+    rounded_boxes = fused or not has_exact_boxes(encoding)
     tolerance = Tolerance(edge=BOX_ROUNDING * rounded_boxes, emitted_edge=BOX_ROUNDING * fused)
-    exact_scores = encoding.activation == encoding.objectness_activation == "none"
-    return Rules(settings, tolerance, exact_ties=exact_scores)
+    return Rules(settings, tolerance, exact_ties=has_exact_scores(encoding))
 
 
 def check_image(found: Detections, head: HeadOutput, rules: Rules) -> Verdict:

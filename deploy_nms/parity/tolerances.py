@@ -9,6 +9,7 @@ import numpy as np
 
 from deploy_nms.errors import DeployNmsError
 from deploy_nms.parity.detections import Array
+from deploy_nms.signature import Encoding
 
 SCORE_ROUNDING = 1e-5  # Of FP32 activation and decay, relative to the score.
 BOX_ROUNDING = 1e-6  # Of FP32 decoding, relative to the box's largest coordinate.
@@ -38,6 +39,16 @@ class Tolerance:
         sides = boxes[:, 2:].astype(np.float64) - boxes[:, :2]
         slack: Array = (1 - self.iou) / 4 * sides + self.edge * largest_coordinate(boxes)
         return slack
+
+
+def has_exact_scores(encoding: Encoding) -> bool:
+    """Whether they take no `exp`, which each runtime rounds in its own way."""
+    return encoding.activation in ("none", "clip") and encoding.objectness_activation == "none"
+
+
+def has_exact_boxes(encoding: Encoding) -> bool:
+    """The same of the boxes."""
+    return encoding.box_format not in ("distribution", "cell")
 
 
 def largest_coordinate(boxes: Array) -> Array:

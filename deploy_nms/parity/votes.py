@@ -16,7 +16,14 @@ from deploy_nms import reference
 from deploy_nms.parity.candidates import HeadOutput
 from deploy_nms.parity.detections import Array, Detections, Fault, box_text
 from deploy_nms.parity.strict import rows_by_anchor
-from deploy_nms.parity.tolerances import BOX_ROUNDING, SCORE_ROUNDING, Tolerance, largest_coordinate
+from deploy_nms.parity.tolerances import (
+    BOX_ROUNDING,
+    SCORE_ROUNDING,
+    Tolerance,
+    has_exact_boxes,
+    has_exact_scores,
+    largest_coordinate,
+)
 from deploy_nms.reference.suppression import iou
 from deploy_nms.settings import Voting
 from deploy_nms.signature import VotingNode
@@ -37,8 +44,7 @@ class Tally(NamedTuple):
 def strict_doubt(node: VotingNode, *, fused: bool) -> Tolerance:
     """For a node that read the very tensors that the reference does."""
     encoding = node.encoding
-    exact_scores = encoding.activation == encoding.objectness_activation == "none"
-    rounded_boxes = fused or encoding.box_format == "distribution"
+    exact_scores, rounded_boxes = has_exact_scores(encoding), fused or not has_exact_boxes(encoding)
     return Tolerance(score=SCORE_ROUNDING * (not exact_scores), edge=BOX_ROUNDING * rounded_boxes)
 
 

@@ -20,7 +20,7 @@ def plan_for_head(op: Builder, tensors: Mapping[str, ir.Value], head: Head) -> P
         logits = head.encoding.activation == "sigmoid"
         inputs |= grids.decoded(op, tensors, inputs["boxes"], head.grid, logits=logits)
     consumed = {tensors[name] for source in head.sources.values() for name in source.tensors}
-    return Plan(head, [Site(inputs)], consumed)
+    return Plan(head, [Site(inputs)], consumed, is_raw_head=True)
 
 
 def _adapt(op: Builder, value: ir.Value, source: Source) -> ir.Value:

@@ -1,4 +1,4 @@
-"""The box decodes of heads that are exported without one. They compute in FP32."""
+"""For heads exported without a box decode: the node's anchors, or the decode itself, in FP32."""
 
 from collections.abc import Mapping
 
@@ -18,17 +18,13 @@ def decoded(
         for level, own in zip(grid.levels, sizes, strict=True)
     ]
     table = op.Concat(*tables, axis=0)
-    if grid.decode == "distribution":
+    if grid.decode != "anchor_boxes":
         return {"anchors": table}
 
     raw = op.Cast(op.Slice(rows, [0], [4], [2]), to=FLOAT)
     point, stride = op.Slice(table, [0], [2], [1]), op.Slice(table, [2], [3], [1])
-    if grid.decode == "yolox":
-        offset, size = op.halves(raw, 2, 2)
-        size = op.Mul(op.Exp(size), stride)
-    else:
-        offset, size = op.halves(op.Mul(op.Sigmoid(raw) if logits else raw, 2.0), 2, 2)
-        size = op.Mul(op.Mul(size, size), op.Slice(table, [3], [5], [1]))
+    offset, size = op.halves(op.Mul(op.Sigmoid(raw) if logits else raw, 2.0), 2, 2)
+    size = op.Mul(op.Mul(size, size), op.Slice(table, [3], [5], [1]))
     return {"boxes": op.Concat(op.Add(op.Mul(offset, stride), point), size, axis=2)}
 
 

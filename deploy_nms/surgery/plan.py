@@ -52,6 +52,7 @@ class Plan:
     final_boxes: ir.Value | None = None  # [n,4]: one image's, as the graph goes on to rescale them.
     packed_output: tuple[str, ir.DataType] = ("output0", ir.DataType.FLOAT)
     picks: set[ir.Value] = field(default_factory=set)  # The outputs of the NMS that gives way.
+    is_raw_head: bool = False  # The node reads a head, not what an NMS or an earlier patch read.
     was_patched: bool = False
     variance: Variance | None = None  # That of an earlier patch.
 

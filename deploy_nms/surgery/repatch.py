@@ -36,10 +36,12 @@ def plan_for_record(model: ir.Model, tensors: Mapping[str, ir.Value], record: Re
         replace(readout, places={r: p for r, p in readout.places.items() if r not in added})
         for readout in record.readouts
     ]
+    read = {value for site in sites for value in site.inputs.values()}
+    emitted = {tensors[node.outputs[name]] for node in record.nodes for name in OUTPUTS}
     plan = Plan(
         head,
         sites,
-        consumed={value for site in sites for value in site.inputs.values()},
+        consumed=read if own else emitted,  # An output that the earlier form kept stays.
         defaults=asdict(record.settings) | asdict(record.form),
         replaced=record.replaced,
         readouts=tuple(readouts) if own else (),

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from deploy_nms.errors import DeployNmsError
 from deploy_nms.heads.columns import Columns, parse_columns
+from deploy_nms.heads.exact import NATIVE
 from deploy_nms.heads.graph import Detector, ancestors, reads_shape
 from deploy_nms.heads.head import Head
 from deploy_nms.signature import Layout, VarianceEncoding
@@ -127,5 +128,5 @@ def _with_the_anchors_of(op: Builder, plan: Plan, value: ir.Value, axis: int) ->
 
 
 def _as_float(op: Builder, detector: Detector, value: ir.Value) -> ir.Value:
-    native = detector.type_of(value).dtype in (FLOAT, ir.DataType.FLOAT16)
+    native = (value.dtype or detector.type_of(value).dtype) in NATIVE
     return value if native else op.Cast(value, to=FLOAT)
