@@ -23,6 +23,7 @@ from tests.support.bundles import (
     saved,
     script,
 )
+from tests.support.detectors import graph
 from tests.support.running import (  # noqa: F401
     BLOCK,
     BY_HAND,
@@ -210,6 +211,29 @@ def test_what_nvinfer_cannot_be_told(path):
         tail="moved = Mul(boxes, gain)",
     )
     assert "gain [1]" in refused(save_patched(path, model, boxes="moved"), "deepstream")
+
+
+def test_an_unknown_number_of_classes(path):
+    model = graph("""(float[1,3,8,W] images) => (float[1,8,4] boxes, float[1,8,W] scores) {
+        scores = ReduceMax<axes = [1], keepdims = 0>(images)
+        boxes = Einsum<equation = "bnc,k->bnk">(scores, corners)
+    }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(4, "f"), "corners"))
+    assert "number of classes" in refused(save_patched(path, model), "deepstream")
+    folder, _ = bundled(path, "deepstream", names="coco", input_size="8x80")
+    assert config_of(folder)["num-detected-classes"] == "80"
+
+
+def test_a_uint8_input(path, frame):
+    model = block_finder(dtype="uint8")
+    folder, _ = bundled(save_patched(path, model, soft="none"), "deepstream")
+    assert config_of(folder)["net-scale-factor"] == "1"
+    assert_finds_the_block(nvinfer(folder, frame), [0.9])
+
+    shutil.rmtree(folder)
+    model.graph.node[0].input[0] = "squared"
+    model.graph.node.insert(0, onnx.helper.make_node("Mul", ["images"] * 2, ["squared"]))
+    assert "as uint8" in refused(save_patched(path, model), "deepstream")
 
 
 @pytest.mark.parametrize("name", ["a;b", "a\nb", "a\rb", "a\0b"])
