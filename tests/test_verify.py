@@ -186,6 +186,8 @@ def test_thresholds_that_are_inputs_are_read_from_the_inputs():
         (["model.onnx", "--inputs", "names.npz"], "but the inputs are"),
         (["model.onnx", "--inputs", "shape.npz"], "[2, 200, 5]"),
         (["model.onnx", "--inputs", "integers.npz"], "uint8"),
+        (["model.onnx", "--inputs", "no_images.npz"], "is an empty batch"),
+        (["model.onnx", "--inputs", "unequal.npz"], "has 2, and 'scores_in' has 1"),
         (["model.onnx", "--inputs", "crowd.npz", "--images", "."], "Pass one of"),
         (["model.onnx", "--original", "original.onnx"], "needs --images or --inputs"),
         (["model.onnx", "--engine", "model.engine"], "needs --images or --inputs"),
@@ -208,6 +210,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(arguments, words):
     crowded("shape.npz", boxes_in=np.zeros((2, 200, 5), "f4"))
     crowded("integers.npz", boxes_in=np.zeros((2, 200, 4), "u1"))
     crowded("objects.npz", boxes_in=np.array([{}]))
+    crowded("no_images.npz", batch=0), crowded("unequal.npz", scores_in=np.zeros((1, 200, 3), "f4"))
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert_refused(command(*arguments), words)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -5,6 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from deploy_nms.errors import DeployNmsError
+from deploy_nms.heads.exact import step
 from deploy_nms.heads.graph import operands
 from deploy_nms.skeleton import Skeleton
 from deploy_nms.surgery.body import MIN_OPSET
@@ -50,6 +51,8 @@ def convert_opset(model: ir.Model, target: int, name: str, advice: str) -> Skele
     skeleton.restore_weights(model)
     if opset < 11:
         _keep_resize_behaviour(graph, may_shrink=opset == 10)
+    if opset < 13:
+        _unwrap_softmax(graph)
     skeleton.proto = converted
     return skeleton
 
@@ -78,6 +81,24 @@ def _keep_resize_behaviour(graph: ir.Graph, *, may_shrink: bool) -> None:
             node.replace_input_with(0, shrunk)
             node.replace_input_with(2, op.Max(scales, 1.0))
             node.prepend(op.nodes)
+
+
+def _unwrap_softmax(graph: ir.Graph) -> None:
+    """The converter flattens a Softmax's input of unknown rank. A Transpose shows the rank."""
+    for reshape in [node for node in graph if (node.domain, node.op_type) == ("", "Reshape")]:
+        rows, sizes = operands(reshape)
+        softmax, shape = step(rows, "Softmax"), step(sizes, "Shape")
+        flatten = step(operands(softmax)[0], "Flatten") if softmax else None
+        if not (softmax and shape and flatten) or list(shape.inputs) != list(flatten.inputs):
+            continue
+        transpose = step(logits := operands(flatten)[0], "Transpose")
+        rank = len(transpose.attributes.get_ints("perm", [])) if transpose else 0
+        is_last = softmax.attributes.get_int("axis", -1) in (1, -1)
+        if is_last and flatten.attributes.get_int("axis", 1) == rank - 1 > 0:
+            reshape.op_type = "Softmax"  # Over the last axis, by default.
+            reshape.attributes.clear()
+            reshape.resize_inputs(1)
+            reshape.replace_input_with(0, logits)
 
 
 def _give_plugins_a_domain(model: ir.Model) -> None:
