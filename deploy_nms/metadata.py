@@ -14,7 +14,7 @@ from deploy_nms.heads.options import HeadOptions
 from deploy_nms.heads.refusals import way_to_new_outputs
 from deploy_nms.preprocessing import Preprocessing
 from deploy_nms.settings import Settings, Voting
-from deploy_nms.signature import Encoding, VarianceEncoding, VotingNode
+from deploy_nms.signature import OUTPUTS, Encoding, VarianceEncoding, VotingNode
 
 KEY = "deploy_nms"
 VERSION = 1
@@ -120,9 +120,6 @@ def read(properties: Mapping[str, str]) -> Record | None:
         if version != VERSION:
             raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
         record: Record = from_json(Record, entry, "it")
-        names = {"boxes", "scores"}
-        if not record.nodes or any(names - readout.places.keys() for readout in record.readouts):
-            raise ValueError("it names no node, boxes or scores")
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise DeployNmsError(
             f"Cannot read the model's metadata entry {KEY!r} ({str(error).rstrip('.')}). "
@@ -145,7 +142,8 @@ def from_json(wanted: Any, value: Any, where: str) -> Any:
     if is_dataclass(wanted) and isinstance(value, dict):
         types = get_type_hints(wanted)
         names = [one.name for one in fields(wanted) if one.name in value]
-        return wanted(**{name: from_json(types[name], value[name], name) for name in names})  # type: ignore[operator]
+        made = wanted(**{name: from_json(types[name], value[name], name) for name in names})  # type: ignore[operator]
+        return _checked(made) if isinstance(made, Record) else made
     if origin is dict and isinstance(value, dict):
         return {key: from_json(arguments[1], item, where) for key, item in value.items()}
     if origin is tuple and isinstance(value, list):
@@ -153,6 +151,22 @@ def from_json(wanted: Any, value: Any, where: str) -> Any:
         return tuple(from_json(one, item, where) for one, item in zip(types_, value, strict=True))
     if origin is Literal and value in arguments:
         return value
-    if type(value) is wanted or (type(value), wanted) in ((int, float), (int, bool)):
+    if type(value) is int and wanted in (int, float, bool):
+        if abs(value) < 2**63:  # JSON's integers have no bound, and ONNX's have.
+            return value
+    elif type(value) is wanted:
         return value
     raise _WrongType(f"{where} holds {ascii(value)[:40]}")
+
+
+def _checked(record: Record) -> Record:
+    """What the types cannot say. A fused model holds such records too."""
+    if not record.nodes or any({"boxes", "scores"} - r.places.keys() for r in record.readouts):
+        raise ValueError("it names no node, boxes or scores")
+    for node in record.nodes:
+        if {"boxes", "scores"} - node.inputs.keys() or set(OUTPUTS) - node.outputs.keys():
+            raise ValueError("a node lacks the name of a tensor")
+        if set(node.inputs.values()) & set(node.outputs.values()):
+            raise ValueError("a node reads its own output")
+    str(record.head.batch).encode()  # Half of a surrogate pair is JSON, but cannot name an axis.
+    return record
