@@ -48,7 +48,7 @@ def picture_jobs() -> None:
     from scene_files import write_scenes
 
     write_scenes(Path("images"), Path("labels.json"))
-    command("fuse", "gaussian.onnx", "none.onnx", "-o", "fused.onnx")
+    command("fuse", "none.onnx", "none.onnx", "-o", "fused.onnx")
     for model in ("gaussian.onnx", "fused.onnx"):
         assert " x disc" in command("run", model, "images", "--draw", "drawn")
     command("tune", DETECTOR, "--images=images", "--labels=labels.json", "--report=report.html")
