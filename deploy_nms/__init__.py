@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from deploy_nms.parity.verification import verify
     from deploy_nms.patching import patch
     from deploy_nms.runtimes.ort import onnxruntime_library, session
+    from deploy_nms.tuning.tuning import tune
 
 __all__ = [
     "DeployNmsError",
@@ -22,6 +23,7 @@ __all__ = [
     "reference",
     "session",
     "soft_nms",
+    "tune",
     "verify",
     "weighted_boxes_fusion",
 ]
@@ -33,6 +35,7 @@ _MODULES = {
     "patch": "patching",
     "session": "runtimes.ort",
     "soft_nms": "arrays",
+    "tune": "tuning.tuning",
     "verify": "parity.verification",
     "weighted_boxes_fusion": "fusion.arrays",
 }

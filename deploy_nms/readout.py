@@ -8,7 +8,7 @@ import numpy as np
 from deploy_nms.errors import DeployNmsError
 from deploy_nms.metadata import Place, Readout, Record
 
-_ROLES = ("count", "image", "boxes", "scores", "classes")
+ROLES = ("count", "image", "boxes", "scores", "classes")
 
 
 class Found(NamedTuple):
@@ -22,12 +22,16 @@ def read_detections(
     record: Record, outputs: Mapping[str, np.ndarray], batch: int = 1
 ) -> list[Found]:
     """`outputs` is by name. `batch` matters only for rows that carry their image's number."""
+    check_readable(record)
+    return [found for readout in record.readouts for found in _images(readout, outputs, batch)]
+
+
+def check_readable(record: Record) -> None:
     if not record.readouts:
         raise DeployNmsError(
             "This model keeps the outputs of the NMS that it had, and the graph does not show "
             f"which are boxes, scores and classes. To get those, {record.way_to_new_outputs}."
         )
-    return [found for readout in record.readouts for found in _images(readout, outputs, batch)]
 
 
 def _images(readout: Readout, outputs: Mapping[str, np.ndarray], batch: int) -> Iterator[Found]:
@@ -37,13 +41,13 @@ def _images(readout: Readout, outputs: Mapping[str, np.ndarray], batch: int) -> 
             count = arrays["count"][image].item() if "count" in arrays else np.sum(scores > 0)
             yield _found({r: a[image, :count] for r, a in arrays.items() if r != "count"})
         return
-    rows = {r: a.reshape((-1, 4) if r == "boxes" else -1) for r, a in arrays.items() if r in _ROLES}
-    rows |= {r: a[0, : len(rows["scores"])] for r, a in arrays.items() if r not in _ROLES}
+    rows = {r: a.reshape((-1, 4) if r == "boxes" else -1) for r, a in arrays.items() if r in ROLES}
+    rows |= {r: a[0, : len(rows["scores"])] for r, a in arrays.items() if r not in ROLES}
     if "image" not in rows:
         yield _found(rows)
         return
     for image in range(batch):
-        yield _found({r: a[rows["image"] == image] for r, a in rows.items() if r in _ROLES})
+        yield _found({r: a[rows["image"] == image] for r, a in rows.items() if r in ROLES})
 
 
 def _take(outputs: Mapping[str, np.ndarray], place: Place) -> np.ndarray:
@@ -58,5 +62,5 @@ def _take(outputs: Mapping[str, np.ndarray], place: Place) -> np.ndarray:
 def _found(rows: Mapping[str, np.ndarray]) -> Found:
     scores = rows["scores"].reshape(-1).astype(np.float32)
     classes = rows.get("classes", np.zeros_like(scores)).reshape(-1).astype(np.int32)
-    carried = {role: array for role, array in rows.items() if role not in _ROLES}
+    carried = {role: array for role, array in rows.items() if role not in ROLES}
     return Found(rows["boxes"].astype(np.float32), scores, classes, carried)

@@ -52,7 +52,7 @@ def open_outputs(
     """A destination that cannot be used shows at once. The JSON appears whole, or not at all."""
     drawings = drawing_paths(images, folder) if folder else {}
     if json_path:
-        _check_json_path(json_path, [*runner.files, *images, *other_inputs])
+        check_text_output("--json", json_path, [*runner.files, *images, *other_inputs])
     if folder:
         make_folder(folder)
     if not json_path:
@@ -70,11 +70,16 @@ def open_outputs(
         stream.write("\n]}\n")
 
 
-def _check_json_path(path: Path, inputs: Iterable[Path]) -> None:
+def check_output(flag: str, path: Path, inputs: Iterable[Path]) -> None:
     if os.path.realpath(path) in map(os.path.realpath, inputs):
-        raise DeployNmsError(f"--json would overwrite {quote(path)}, which this run reads.")
-    # As in `--json *.jpg`, where the first picture is taken for the file to write.
-    if path.suffix.lower() in (*SUFFIXES, ".onnx"):
-        raise DeployNmsError(f"--json takes the file to write, and {quote(path)} is not JSON.")
+        raise DeployNmsError(f"{flag} would overwrite {quote(path)}, which this run uses.")
     if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113 (never raise)
         raise DeployNmsError(f"Cannot write {quote(path)}: it is a folder or a device, not a file.")
+
+
+def check_text_output(flag: str, path: Path, inputs: Iterable[Path]) -> None:
+    check_output(flag, path, inputs)
+    # As in `--json *.jpg`, where the first picture is taken for the file to write.
+    if path.suffix.lower() in (*SUFFIXES, ".onnx"):
+        kind = "JSON" if flag == "--json" else "HTML"
+        raise DeployNmsError(f"{flag} takes the file to write, and {quote(path)} is not {kind}.")

@@ -1,6 +1,6 @@
 """`run`: a patched model on image files, in onnxruntime."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,16 @@ from deploy_nms.fusion import record as fused_record
 from deploy_nms.heads.carrying import KEYPOINTS, MASKS
 from deploy_nms.heads.graph import printable, quote
 from deploy_nms.images.detections import Detections, Masks
-from deploy_nms.images.feeding import Feeder, Feeds
+from deploy_nms.images.feeding import Batch, Feeder, Feeds
 from deploy_nms.images.placing import Placement
 from deploy_nms.images.reading import UnreadableImageError
 from deploy_nms.model_io import data_files, load_model
 from deploy_nms.readout import Found, read_detections
 from deploy_nms.runtimes.ort import session
-from deploy_nms.settings import Settings, check_choice
+from deploy_nms.settings import Settings, check_choice, check_integer
 from deploy_nms.threshold_inputs import threshold_feeds
+
+Infer = Callable[[Feeds], Feeds]  # From inputs to outputs, both by name.
 
 _PROVIDERS = {
     "cpu": ["CPUExecutionProvider"],
@@ -41,9 +43,8 @@ class Result:
 class Runner:
     """`options` are the flags of `deploy-nms run` that say how to run. None keeps a default."""
 
-    def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
-        provider = options.get("provider") or "cpu"
-        check_choice("provider", provider, tuple(_PROVIDERS))
+    def __init__(self, path: Path, options: Mapping[str, Any], infer: Infer | None = None) -> None:
+        """`infer` stands in for onnxruntime, as an engine that was built from the model does."""
         model = load_model(path)
         self.fused = fused_record.read(model.metadata_props)
         if self.fused:
@@ -63,14 +64,9 @@ class Runner:
         self._feeder = Feeder.for_model(model, record.preprocessing.overridden(options), constants)
         self.preprocessing = self._feeder.preprocessing
         self._checks_units = options.get("box_units") is None
-        self.names = dict(enumerate(record.class_names))
-        if options.get("names") is not None:
-            # After a replaced NMS, the graph may renumber its classes.
-            classes = None if record.replaced else record.head.classes
-            self.names = read_names(options["names"], classes)
-        self._output_names = [str(value.name) for value in model.graph.outputs]
+        self.names = names_for(record, options.get("names"))
         del model  # Or its weights would be in memory twice.
-        self._session = _open(path, _PROVIDERS[provider])
+        self._infer = infer or open_model(path, options.get("provider"), options.get("threads"))
 
     def results(self, paths: Iterable[Path]) -> Iterator[Result | UnreadableImageError]:
         """One for each path, as soon as its batch has run."""
@@ -78,32 +74,17 @@ class Runner:
             yield from batch.unreadable
             if not batch.images:
                 continue
-            outputs = self._outputs(batch.feeds, batch.images[0].path)
+            outputs = run_batch(self._infer, batch)
             found = read_detections(self.record, outputs, self._feeder.batch_size)
-            if len(found) < len(batch.images):
-                raise DeployNmsError(
-                    f"The model takes {self._feeder.batch_size} images, and has results for "
-                    f"{len(found)}. Export it for one image."
-                )
+            check_count(found, batch, self._feeder.batch_size)
             for row, image in enumerate(batch.images):
                 if self._checks_units:
-                    _check_units(found[row].boxes, image.placement)
+                    check_units(found[row].boxes, image.placement)
                 detections = self._in_image(found[row], image.placement)
                 masks = _masks(found[row], outputs, row, image.placement)
                 yield Result(
                     image.path, image.placement.image_size, replace(detections, masks=masks)
                 )
-
-    def _outputs(self, feeds: Feeds, first: Path) -> Feeds:
-        try:
-            arrays = self._session.run(self._output_names, feeds)
-        except Exception as error:  # onnxruntime's exceptions have no base of their own.
-            shapes = ", ".join(f"{quote(name)} {list(fed.shape)}" for name, fed in feeds.items())
-            raise DeployNmsError(
-                f"The model failed on {quote(first)}, fed as {shapes}. If its size is dynamic, "
-                f"try another --input-size. onnxruntime says: {_one_line(error)}"
-            ) from error
-        return dict(zip(self._output_names, arrays, strict=True))
 
     def _in_image(self, found: Found, placement: Placement) -> Detections:
         keypoints, carried = None, self.record.head.carried.get(KEYPOINTS)
@@ -117,7 +98,34 @@ class Runner:
         return Detections(boxes, found.scores, found.classes, names, keypoints)
 
 
-def _check_units(boxes: np.ndarray, placement: Placement) -> None:
+def names_for(record: metadata.Record, source: str | None) -> dict[int, str]:
+    """Class names by id: those of `--names`, or else the model's own."""
+    if source is None:
+        return dict(enumerate(record.class_names))
+    # After a replaced NMS, the graph may renumber its classes.
+    return read_names(source, None if record.replaced else record.head.classes)
+
+
+def run_batch(infer: Infer, batch: Batch) -> Feeds:
+    try:
+        return infer(batch.feeds)
+    except Exception as error:  # onnxruntime's exceptions have no base of their own.
+        shapes = ", ".join(f"{quote(name)} {list(fed.shape)}" for name, fed in batch.feeds.items())
+        raise DeployNmsError(
+            f"The model failed on {quote(batch.images[0].path)}, fed as {shapes}. If its size is "
+            f"dynamic, try another --input-size. The runtime says: {_one_line(error)}"
+        ) from error
+
+
+def check_count(found: list[Found], batch: Batch, batch_size: int) -> None:
+    if len(found) < len(batch.images):
+        raise DeployNmsError(
+            f"The model takes {batch_size} images, and has results for {len(found)}. "
+            "Export it for one image."
+        )
+
+
+def check_units(boxes: np.ndarray, placement: Placement) -> None:
     """In the wrong units, every box would come out as a speck in a corner of the picture."""
     reach = float(np.median(np.abs(boxes).max(axis=1))) if len(boxes) else 0
     if placement.normalized and reach > 4:
@@ -158,19 +166,22 @@ def _thresholds(
     return settings, feeds
 
 
-def _open(path: Path, providers: list[str]) -> Any:
+def open_model(
+    model: Path | bytes, provider: str | None = None, threads: int | None = None
+) -> Infer:
+    """In onnxruntime, with the native kernel. By default on the CPU, and on all its cores."""
+    check_choice("provider", provider or "cpu", tuple(_PROVIDERS))
+    providers = _PROVIDERS[provider or "cpu"]
     options = require("onnxruntime", "cpu").SessionOptions()
     options.log_severity_level = 4  # Its errors are reported here, once.
-    try:
-        opened = session(path, providers, options)
-    except DeployNmsError:
-        raise
-    except Exception as error:
-        reason = _one_line(error)
-        raise DeployNmsError(f"onnxruntime cannot load {quote(path)}: {reason}") from error
+    if threads is not None:
+        check_integer("threads", threads, 1, 1024)
+        options.intra_op_num_threads = threads
+    opened = session(model, providers, options)
     if providers[0] not in opened.get_providers():  # It falls back without an error.
         raise DeployNmsError(f"onnxruntime could not start {providers[0]}. Check CUDA and cuDNN.")
-    return opened
+    names = [output.name for output in opened.get_outputs()]
+    return lambda feeds: dict(zip(names, opened.run(names, feeds), strict=True))
 
 
 def _one_line(error: Exception) -> str:

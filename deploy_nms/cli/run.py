@@ -22,6 +22,7 @@ def _threshold(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="For a model patched with --runtime-thresholds")
 
 
+@flags.with_flags(flags.PREPROCESSING)
 def run(
     context: typer.Context,
     model: Annotated[
@@ -40,27 +41,11 @@ def run(
         Path | None,
         typer.Option(metavar="FILE", help="Write the detections here, and print only counts."),
     ] = None,
-    names: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE",
-            help="Class names: a file with one a line, coco, or coco91 (torchvision's ids).",
-            show_default="the model's own",
-        ),
-    ] = None,
-    provider: Annotated[str, typer.Option(help="onnxruntime's: cpu or cuda.")] = "cpu",
+    names: flags.NamesOption = None,
+    provider: flags.ProviderOption = "cpu",
     score_threshold: Annotated[float | None, _threshold("Keep scores above this.")] = None,
     iou_threshold: Annotated[float | None, _threshold("For linear and none.")] = None,
     sigma: Annotated[float | None, _threshold("For gaussian.")] = None,
-    resize: flags.ResizeOption = None,
-    pad_value: flags.PadValueOption = None,
-    input_size: flags.InputSizeOption = None,
-    input_layout: flags.InputLayoutOption = None,
-    channel_order: flags.ChannelOrderOption = None,
-    divide_by: flags.DivideByOption = None,
-    mean: flags.MeanOption = None,
-    std: flags.StdOption = None,
-    box_units: flags.BoxUnitsOption = None,
 ) -> None:
     """Run a patched model on images, and list what it finds, in each image's own pixels."""
     from deploy_nms.images import require_libraries

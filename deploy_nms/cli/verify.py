@@ -1,18 +1,16 @@
 """`deploy-nms verify`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from deploy_nms.cli import options as flags
+from deploy_nms.cli.options import path_option as _path
 from deploy_nms.parity.runtime_names import RUNTIMES
 
 
-def _path(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, readable=False)
-
-
+@flags.with_flags(flags.PREPROCESSING)
 def verify(
     context: typer.Context,
     model: Annotated[
@@ -56,15 +54,6 @@ def verify(
     load: Annotated[
         Path | None, _path("FILE", "Check saved results, and compare them with this machine's.")
     ] = None,
-    resize: flags.ResizeOption = None,
-    pad_value: flags.PadValueOption = None,
-    input_size: flags.InputSizeOption = None,
-    input_layout: flags.InputLayoutOption = None,
-    channel_order: flags.ChannelOrderOption = None,
-    divide_by: flags.DivideByOption = None,
-    mean: flags.MeanOption = None,
-    std: flags.StdOption = None,
-    box_units: flags.BoxUnitsOption = None,
 ) -> None:
     """Check that each runtime gives a patched model's right detections. Exits with 1 if not."""
     from rich.console import Console

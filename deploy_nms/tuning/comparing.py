@@ -1,0 +1,105 @@
+"""Settings are chosen on some images and scored on the others, and a gain gets an interval."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploy_nms.tuning.dataset import Dataset, Progress, tracked
+from deploy_nms.tuning.labels import Doubles, Integers
+from deploy_nms.tuning.metrics import Counts
+from deploy_nms.tuning.operating import best_place
+
+FOLDS = 5
+SPLITS = 5  # On a few hundred images, the luck of one split is as large as a usual gain.
+RESAMPLES = 500
+CONFIDENCE = 95
+MIN_IMAGES = 2 * FOLDS  # With an object.
+
+
+@dataclass(frozen=True)
+class Gain:
+    value: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> str:
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "unclear"
+
+
+def assign_folds(objects: Sequence[Integers], random: np.random.Generator) -> Integers:
+    """At random, but so that the folds have their share of the images with objects."""
+    order = random.permutation(len(objects))
+    order = order[np.argsort([len(objects[image]) == 0 for image in order], kind="stable")]
+    return np.argsort(order) % FOLDS
+
+
+class CrossValidation:
+    """Scores every setting on all the images, and on all but each fold of each split."""
+
+    def __init__(
+        self, dataset: Dataset, settings: int, metric: str, seed: int, progress: Progress
+    ) -> None:
+        self._dataset, self._metric, self._seed, self._progress = dataset, metric, seed, progress
+        random = np.random.default_rng([seed, 0])
+        # Each split's folds have numbers of their own.
+        self.folds = np.array(
+            [split * FOLDS + assign_folds(dataset.objects, random) for split in range(SPLITS)]
+        )
+        numbers = np.arange(SPLITS * FOLDS)
+        others = (self.folds[numbers // FOLDS] != numbers[:, None]).astype(np.float64)
+        self.summaries: list[dict[str, float]] = []
+        self._scores = np.zeros((settings, len(numbers)))
+        self._thresholds = np.zeros((settings, len(numbers)), np.intp)
+        for setting in tracked(range(settings), settings, "Scoring", progress):
+            outcomes = dataset.outcomes(setting)
+            self.summaries.append(outcomes.summary())
+            self._scores[setting] = outcomes.metric(metric, others)
+            if metric == "f1":  # Its threshold is part of what is chosen.
+                self._thresholds[setting] = [*map(best_place, outcomes.counts.weighted(others).f1)]
+
+    def best(self, among: Sequence[int]) -> int:
+        """On all the images."""
+        return among[int(_first_best(np.array([self.summaries[n][self._metric] for n in among])))]
+
+    def picks(self, among: Sequence[int]) -> Integers:
+        """For each fold, the best setting on the other images."""
+        return np.asarray(np.array(among)[_first_best(self._scores[among])])
+
+    def compare(
+        self, picks: Sequence[Integers], images: Sequence[int] | None = None
+    ) -> tuple[list[float], list[Gain]]:
+        """The held-out score of each, and the gain of the later ones over the first."""
+        images = range(self.folds.shape[1]) if images is None else images
+        count, random = len(images), np.random.default_rng([self._seed, 1])
+        # First the images as they are. All are scored on the same resamples, so that what the
+        # images do to every setting cancels.
+        resamples = random.multinomial(count, [1 / count] * count, RESAMPLES)
+        weights = np.vstack([np.ones(count), resamples])
+        scores = np.zeros((len(picks), SPLITS, len(weights)))
+        steps = list(np.ndindex(len(picks), SPLITS))
+        for place, split in tracked(steps, len(steps), "Resampling", self._progress):
+            scores[place, split] = self._held_out(picks[place], self.folds[split], images, weights)
+        means, tail = scores.mean(axis=1), (100 - CONFIDENCE) / 2
+        # Rounded, so that the order of a sum cannot pass for a gain. Adding 0 drops the sign of 0.
+        gains = [
+            Gain(float(gain[0]), *np.nanpercentile(gain[1:], [tail, 100 - tail]).tolist())
+            for gain in (means[1:] - means[0]).round(8) + 0
+        ]
+        return means[:, 0].tolist(), gains
+
+    def _held_out(
+        self, picks: Integers, folds: Integers, images: Sequence[int], weights: Doubles
+    ) -> Doubles:
+        """The images pooled, each with the detections of the setting that was chosen without it."""
+        outcomes = self._dataset.outcomes(picks[folds], images)
+        if self._metric != "f1":
+            return outcomes.metric(self._metric, weights)
+        places = self._thresholds[picks[folds], folds][images, None]
+        hits, false = (np.take_along_axis(table, places, axis=1) for table in outcomes.counts[:2])
+        return Counts(hits, false, outcomes.counts.objects).weighted(weights).f1[:, 0]
+
+
+def _first_best(scores: Doubles) -> Integers:
+    return np.asarray(scores.round(8).argmax(axis=0))

@@ -1,0 +1,90 @@
+"""`--evaluate-only`: a patched or fused model, or its engine, as it stands."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from deploy_nms import metadata
+from deploy_nms.errors import DeployNmsError, require
+from deploy_nms.fusion import record as fused_record
+from deploy_nms.heads.graph import quote
+from deploy_nms.images.reading import UnreadableImageError
+from deploy_nms.model_io import load_model
+from deploy_nms.running import Infer, Runner
+from deploy_nms.tuning.dataset import Dataset
+from deploy_nms.tuning.grid import MIN_SCORE
+from deploy_nms.tuning.job import Job
+from deploy_nms.tuning.matching import Seen
+from deploy_nms.tuning.operating import point_at, recommend_threshold
+from deploy_nms.tuning.results import Evaluation
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The result, and what the report needs besides."""
+
+    result: Evaluation
+    dataset: Dataset
+    runner: Runner
+
+
+def evaluate(job: Job, stack: ExitStack) -> Evaluated:
+    """`stack` holds any engine open."""
+    engine = Path(job.options["engine"]) if "engine" in job.options else None
+    runner = Runner(
+        job.model, job.options, _open_engine(stack, engine, job.model) if engine else None
+    )
+    classes = job.classes(runner.record)
+    dataset = job.dataset(seen_by(runner, job.paths), classes, runner.preprocessing)
+    # Fusion's scores are means, which can lie below any detector's threshold.
+    lowest = 0.0 if runner.fused else runner.record.settings.score_threshold
+    notices = []
+    if (own := runner.record.settings.score_threshold) > 10 * MIN_SCORE:
+        notices.append(
+            f"Only scores above {own:g} count here. Published APs, and the sweep's, are at about "
+            f"{MIN_SCORE:g}, and are higher for that."
+        )
+    outcomes = dataset.outcomes(0)
+    result = Evaluation(
+        **job.facts(dataset, notices),
+        preprocessing=runner.preprocessing,
+        settings=runner.settings,
+        threshold=recommend_threshold(outcomes, lowest, job.precision),
+        engine=engine,
+        metrics=outcomes.summary(),
+        as_it_stands=point_at(outcomes, 0, lowest),
+    )
+    return Evaluated(result, dataset, runner)
+
+
+def seen_by(
+    runner: Runner, paths: Iterable[Path], above: float = 0
+) -> Iterator[Seen | UnreadableImageError]:
+    for result in runner.results(paths):
+        if isinstance(result, UnreadableImageError):
+            yield result
+            continue
+        found = result.detections
+        rows = np.flatnonzero(found.scores > np.float32(above))
+        columns = found.boxes[rows], found.scores[rows], found.classes[rows]
+        yield Seen(result.path, result.size, *columns, np.array([len(rows)]))
+
+
+def _open_engine(stack: ExitStack, engine: Path, path: Path) -> Infer:
+    require("polygraphy", "tensorrt")
+    from deploy_nms.parity.runners import engine_runner, infer
+    from deploy_nms.parity.subject import Subject
+
+    model = load_model(path)
+    fused = fused_record.read(model.metadata_props)
+    record = fused.members[0].record if fused else metadata.read(model.metadata_props)
+    if record is None:
+        raise DeployNmsError(
+            f"With --engine, MODEL is the patched model that it was built from, and {quote(path)} "
+            "is not patched."
+        )
+    return partial(infer, engine_runner(stack, engine, Subject(path, model, record)))

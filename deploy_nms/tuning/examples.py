@@ -1,0 +1,100 @@
+"""The report's pictures: which images to show, and the boxes to draw over them."""
+
+import base64
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from deploy_nms.images.reading import read_image
+from deploy_nms.tuning.dataset import Dataset
+from deploy_nms.tuning.labels import Doubles
+from deploy_nms.tuning.matching import IOUS, Matched, Seen, Truth, match
+
+SHOWN = 6
+_SIDE = 900
+
+
+class Box(NamedTuple):
+    kind: str  # hit, false, ignored or missed
+    sides: list[float]  # Left, top, width and height.
+    name: str
+    score: float | None
+
+    @property
+    def area(self) -> float:
+        return self.sides[2] * self.sides[3]
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    boxes: list[Box]
+    errors: float
+
+    def count(self, kind: str) -> int:
+        return sum(box.kind == kind for box in self.boxes)
+
+
+@dataclass(frozen=True)
+class Example:
+    path: Path
+    size: tuple[int, int]
+    picture: str  # The address of a JPEG.
+    panels: list[Panel]
+
+
+def errors(dataset: Dataset, setting: int, threshold: float) -> Doubles:
+    """For each image."""
+    each = (dataset.matches(image, setting) for image in range(len(dataset.truths)))
+    above = (matches[matches["score"] > np.float32(threshold)] for matches in each)
+    return np.array([_errors(*pair) for pair in zip(above, dataset.truths, strict=True)])
+
+
+def _errors(matches: np.ndarray, truth: Truth) -> float:
+    """False detections and missed objects, as a mean over the IoUs, so that a better fit counts."""
+    hits, ignored = (
+        np.unpackbits(matches[name].copy().view(np.uint8)).sum().item() / len(IOUS)
+        for name in ("hits", "ignored")
+    )
+    return float(len(matches) - hits - ignored + len(truth.objects) - hits)
+
+
+def most_changed(changes: Doubles) -> list[int]:
+    """From the largest gain to the largest loss, with as many of each as there are."""
+    order = np.argsort(-changes, kind="stable").tolist()
+    gains = [image for image in order if changes[image] > 1e-9]
+    losses = [image for image in order[::-1] if changes[image] < -1e-9]
+    gains = gains[: max(SHOWN // 2, SHOWN - len(losses))]
+    return gains + losses[: SHOWN - len(gains)][::-1]
+
+
+def example(dataset: Dataset, image: int, seen: Seen, titles: Sequence[str]) -> Example:
+    truth = dataset.truths[image]
+    matched = match(truth, seen, dataset.classes)
+    panels = [
+        _panel(title, truth, matched, slice(*matched.starts[n : n + 2]), dataset.classes.names)
+        for n, title in enumerate(titles)
+    ]
+    picture, content = Image.fromarray(read_image(seen.path)), io.BytesIO()
+    picture.thumbnail((_SIDE, _SIDE))
+    picture.save(content, "JPEG", quality=80)
+    address = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return Example(seen.path, seen.size, address, panels)
+
+
+def _panel(title: str, truth: Truth, matched: Matched, rows: slice, names: Sequence[str]) -> Panel:
+    matches, missed = matched.matches[rows], ~truth.is_crowd
+    missed[[number for number in matched.objects[rows] if number >= 0]] = False
+    boxes = [
+        Box("missed", sides.round(1).tolist(), names[label], None)
+        for sides, label in zip(truth.boxes[missed], truth.labels[missed], strict=True)
+    ]
+    for one, sides in zip(matches, matched.boxes[rows], strict=True):
+        kind = "hit" if one["hits"] & 1 else "ignored" if one["ignored"] & 1 else "false"
+        boxes.append(Box(kind, sides.round(1).tolist(), names[one["label"]], float(one["score"])))
+    return Panel(title, boxes, _errors(matches, truth))

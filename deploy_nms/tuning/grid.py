@@ -1,0 +1,116 @@
+"""The settings that are tried."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.settings import Settings, Soft, Vote, Voting, check_choice
+
+METRICS = {"ap": "AP", "ap50": "AP50", "ap75": "AP75", "recall": "recall", "f1": "F1"}
+MIN_SCORE = 0.001
+MAX_SETTINGS = 1000
+DEFAULTS = {
+    "hard": (0.4, 0.5, 0.6, 0.7, 0.8),
+    "linear": (0.3, 0.4, 0.5, 0.6, 0.7),
+    "gaussian": (0.1, 0.2, 0.3, 0.5, 0.7),
+    "vote_sigmas": (Voting.vote_sigma,),
+}
+OPTIONS = (*DEFAULTS, "votes")
+METHODS: dict[Soft, str] = {"none": "hard", "linear": "linear", "gaussian": "Gaussian"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    soft: Soft
+    value: float  # Of `parameter`.
+    voting: Voting | None = None
+
+    @property
+    def parameter(self) -> str:
+        return "sigma" if self.soft == "gaussian" else "iou_threshold"
+
+    @property
+    def suppression(self) -> "Choice":
+        return replace(self, voting=None)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For `patch`."""
+        vote = self.voting.vote if self.voting else "none"
+        sigma = {"vote_sigma": self.voting.vote_sigma} if self.voting and vote == "variance" else {}
+        return {"soft": self.soft, self.parameter: self.value, "vote": vote, **sigma}
+
+    def applied_to(self, settings: Settings) -> Settings:
+        changes: dict[str, Any] = {self.parameter: self.value}
+        return replace(settings, soft=self.soft, **changes)
+
+    def __str__(self) -> str:
+        method = f"{METHODS[self.soft]} {self.value:g}"
+        return f"{method}, {voting_name(self.voting)}" if self.voting else method
+
+
+def voting_name(voting: Voting | None) -> str:
+    if voting is None:
+        return "no voting"
+    is_usual = voting.vote_sigma == Voting.vote_sigma
+    return f"{voting.vote} voting" + ("" if is_usual else f" {voting.vote_sigma:g}")
+
+
+@dataclass(frozen=True)
+class Grid:
+    suppressions: tuple[Choice, ...]
+    votes: tuple[Vote, ...]
+    vote_sigmas: tuple[float, ...]
+    insists: bool  # Whether `votes` were asked for. Else they are tried where the model allows.
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Grid":
+        values = {name: _numbers(name, options.get(name, DEFAULTS[name])) for name in DEFAULTS}
+        if not values["hard"]:
+            raise DeployNmsError("--hard needs at least one IoU, since hard NMS is the baseline.")
+        votes: list[Any] = _words(options.get("votes", get_args(Vote)))
+        for vote in votes:
+            check_choice("votes", vote, (*get_args(Vote), "none"))
+        grid = cls(
+            tuple(Choice(soft, v) for soft, name in METHODS.items() for v in values[name.lower()]),
+            tuple(vote for vote in get_args(Vote) if vote in votes),
+            values["vote_sigmas"] or DEFAULTS["vote_sigmas"],
+            insists=not options.keys().isdisjoint(("votes", "vote_sigmas", "log_variance")),
+        )
+        if len(grid.suppressions) * (1 + len(grid.votings)) > MAX_SETTINGS:
+            raise DeployNmsError(f"A sweep takes at most {MAX_SETTINGS:,} settings, with voting.")
+        return grid
+
+    @property
+    def votings(self) -> list[Voting]:
+        by_score = [Voting("score")] if "score" in self.votes else []
+        sigmas = self.vote_sigmas if "variance" in self.votes else ()
+        return by_score + [Voting("variance", sigma) for sigma in sigmas]
+
+    @property
+    def choices(self) -> list[Choice]:
+        """The simplest first, which wins a tie."""
+        votings = (None, *self.votings)
+        return [replace(one, voting=voting) for voting in votings for one in self.suppressions]
+
+
+def _words(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return re.findall(r"[^\s,]+", value)
+    return list(map(str, value if isinstance(value, Iterable) else [value]))
+
+
+def _numbers(name: str, value: Any) -> tuple[float, ...]:
+    is_iou = name in ("hard", "linear")
+    try:
+        numbers = sorted({float(word) for word in _words(value) if word != "none"})
+        for number in numbers:
+            Settings(iou_threshold=number) if is_iou else Settings(sigma=number)
+    except ValueError as error:
+        raise DeployNmsError(
+            f"{name} (--{name.replace('_', '-')}) must be numbers "
+            f"{'from 0 to 1' if is_iou else 'above 0'} with commas between them, not {value!r}."
+        ) from error
+    return tuple(numbers)

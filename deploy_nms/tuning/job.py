@@ -1,0 +1,96 @@
+"""What both modes of `tune` are given, and the steps that they share."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.heads.graph import quote
+from deploy_nms.images.finding import find_images
+from deploy_nms.images.reading import UnreadableImageError
+from deploy_nms.metadata import Record
+from deploy_nms.preprocessing import Preprocessing
+from deploy_nms.running import names_for
+from deploy_nms.tuning.coco import read_coco
+from deploy_nms.tuning.dataset import Dataset, Progress, tracked
+from deploy_nms.tuning.labels import Classes, Labels, shared_classes
+from deploy_nms.tuning.matching import Seen
+from deploy_nms.tuning.metrics import COCO_DETECTIONS
+from deploy_nms.tuning.yolo import YAML_SUFFIXES, read_yolo
+
+
+def read_labels(source: Path, folder: Path) -> Labels:
+    if not os.path.isdir(folder):  # noqa: PTH112 (never raises)
+        raise DeployNmsError(f"--images takes a folder, and {quote(folder)} is none.")
+    images = find_images([folder])
+    if os.path.isdir(source) or source.suffix.lower() in YAML_SUFFIXES:  # noqa: PTH112
+        labels = read_yolo(source, folder, images)
+    else:
+        labels = read_coco(source, images)
+    labels.files += images
+    return labels
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    labels: Labels
+    metric: str
+    precision: float | None
+    options: Mapping[str, Any]  # The others that were given.
+    progress: Progress
+    scratch: BinaryIO
+
+    @property
+    def paths(self) -> list[Path]:
+        return [sample.path for sample in self.labels.samples]
+
+    def classes(self, record: Record) -> Classes:
+        names, encoding = names_for(record, self.options.get("names")), record.head.encoding
+        # After a replaced NMS, the graph may renumber its classes.
+        count = 0 if record.replaced else record.head.classes or 0
+        ids = [number for number in range(count) if number != encoding.background_class]
+        if count:
+            names = {number: names[number] for number in ids if number in names}
+        return shared_classes(self.labels, names, ids)
+
+    def dataset(
+        self,
+        results: Iterable[Seen | UnreadableImageError],
+        classes: Classes,
+        preprocessing: Preprocessing,
+    ) -> Dataset:
+        results = tracked(results, len(self.labels.samples), "Running", self.progress)
+        dataset = Dataset(results, self.labels, classes, self.scratch)
+        if not dataset.found_any:
+            raise DeployNmsError(
+                "No detection matches any labelled object, so there is nothing to score. Check "
+                "that the labels are these images', that the class names are in the model's "
+                f"order, and the preprocessing. It was: {preprocessing.describe()}."
+            )
+        return dataset
+
+    def facts(self, dataset: Dataset, notices: Iterable[str]) -> dict[str, Any]:
+        """Fields of `Result`."""
+        return {
+            "model": self.model,
+            "metric": self.metric,
+            "images": len(dataset.truths),
+            "objects": sum(map(len, dataset.objects)),
+            "classes": dataset.classes.names,
+            "detections_per_class": dataset.limit,
+            "wanted_precision": self.precision,
+            "skipped": dataset.skipped,
+            "notices": [*self._notices(dataset), *notices],
+        }
+
+    def _notices(self, dataset: Dataset) -> Iterator[str]:
+        yield from self.labels.notices
+        yield from dataset.classes.notices
+        if dataset.limit is None:
+            yield (
+                f"An image has {dataset.most_of_a_class:,} objects of one class, so every "
+                f"detection is scored. COCO's tools stop at {COCO_DETECTIONS}, and give less."
+            )

@@ -1,0 +1,105 @@
+"""The native nodes on their own, fed with the tensors that a model gives to its node."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from deploy_nms.images.feeding import Feeds
+from deploy_nms.metadata import Record
+from deploy_nms.running import Infer, open_model
+from deploy_nms.settings import MAX_DETECTIONS_LIMIT, Settings, Voting
+from deploy_nms.signature import (
+    DOMAIN,
+    OP_TYPE,
+    OUTPUTS,
+    VOTED_BOXES,
+    VOTING_OP_TYPE,
+    VarianceEncoding,
+    VotingNode,
+    node_attributes,
+)
+
+Boxes = NDArray[np.float32]
+
+_PICK = ("det_classes", "det_indices")
+
+
+class Kernels:
+    """`inputs` are by the name of the nodes' input."""
+
+    def __init__(self, record: Record) -> None:
+        self._encoding = record.head.encoding
+        self._variance = record.voting.variance if record.voting else VarianceEncoding()
+        self._sessions: dict[object, Infer] = {}
+
+    def suppress(self, inputs: Feeds, settings: Settings) -> Feeds:
+        given = {**inputs, "thresholds": np.array(settings.thresholds, np.float32)}
+        feeds = {name: given[name] for name in self._encoding.inputs}
+        if settings not in self._sessions:
+            attributes = node_attributes(settings, self._encoding)
+            self._sessions[settings] = _one_node(OP_TYPE, attributes, feeds, OUTPUTS)
+        return self._sessions[settings](feeds)
+
+    def vote(
+        self, inputs: Feeds, settings: Settings, results: Sequence[Feeds], votings: Sequence[Voting]
+    ) -> dict[Voting, Boxes]:
+        """The voted boxes of several `suppress` results, as [results,B,K,4].
+
+        A voted box depends on its anchor, its class and the candidates, but not on the other picks.
+        So each pick of any result is voted on once.
+        """
+        group = MAX_DETECTIONS_LIMIT // settings.max_detections
+        parts = [
+            self._vote(inputs, settings, results[start : start + group], votings)
+            for start in range(0, len(results), group)
+        ]
+        return {voting: np.concatenate([part[voting] for part in parts]) for voting in votings}
+
+    def _vote(
+        self, inputs: Feeds, settings: Settings, results: Sequence[Feeds], votings: Sequence[Voting]
+    ) -> dict[Voting, Boxes]:
+        picks = np.stack([np.hstack([one[name] for one in results]) for name in _PICK], axis=2)
+        batch, rows, _ = picks.shape
+        ballots = np.zeros_like(picks)
+        counts, places = np.zeros((batch, 1), np.int32), np.zeros((batch, rows), np.intp)
+        for image in range(batch):
+            distinct, places[image] = np.unique(picks[image].view(np.int64)[:, 0], False, True)
+            ballots[image, : len(distinct)] = distinct.view(np.int32).reshape(-1, 2)
+            counts[image] = len(distinct)
+        given = {**inputs, "thresholds": np.array(settings.thresholds, np.float32)}
+        given |= {"num_dets": counts, _PICK[0]: ballots[..., 0], _PICK[1]: ballots[..., 1]}
+
+        shape = (batch, len(results), settings.max_detections)
+        is_pick = np.arange(shape[2]) < np.stack([one["num_dets"] for one in results], axis=1)
+        voted = {}
+        for voting in votings:
+            variance = self._variance if voting.vote == "variance" else VarianceEncoding()
+            node = VotingNode(
+                replace(settings, max_detections=rows), self._encoding, voting, variance
+            )
+            given["vote_sigma"] = np.array([voting.vote_sigma], np.float32)
+            feeds = {name: given[name] for name in node.inputs}
+            if node not in self._sessions:
+                outputs = [VOTED_BOXES]
+                self._sessions[node] = _one_node(VOTING_OP_TYPE, node.attributes, feeds, outputs)
+            boxes = self._sessions[node](feeds)[VOTED_BOXES]
+            boxes = boxes[np.arange(batch)[:, None], places].reshape(*shape, 4)
+            voted[voting] = np.where(is_pick[..., None], boxes, 0).swapaxes(0, 1)
+        return voted
+
+
+def _one_node(
+    op_type: str, attributes: Mapping[str, int | str], feeds: Feeds, outputs: Sequence[str]
+) -> Infer:
+    inputs = [
+        ir.val(name, ir.DataType.from_numpy(array.dtype), ir.Shape([None] * array.ndim))
+        for name, array in feeds.items()
+    ]
+    is_float = {name: name.endswith(("boxes", "scores")) for name in outputs}
+    values = [ir.val(n, ir.DataType.FLOAT if is_float[n] else ir.DataType.INT32) for n in outputs]
+    node = ir.node(op_type, inputs, attributes, domain=DOMAIN, outputs=values)
+    graph = ir.Graph(inputs, values, nodes=[node], opset_imports={"": 13, DOMAIN: 1}, name=op_type)
+    return open_model(ir.to_proto(ir.Model(graph, ir_version=8)).SerializeToString(), threads=1)

@@ -1,0 +1,151 @@
+"""Labelled images, whatever their format, and how their classes relate to the model's."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.heads.graph import quote
+
+Doubles = NDArray[np.float64]
+Integers = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+UNLABELLED = -1
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One image's labels, as the file has them."""
+
+    path: Path
+    boxes: Doubles  # [n,4]: left, top, width and height.
+    categories: Integers  # Keys of `Labels.names`.
+    is_crowd: Mask
+    normalized: bool = False  # Whether the boxes are fractions of the picture.
+    size: tuple[int, int] | None = None  # The width and height that the labels state.
+
+
+@dataclass
+class Labels:
+    samples: list[Sample]
+    names: dict[int, str | None]  # None where the labels have only a number.
+    numbered_as_model: bool  # Whether a detector that is trained on them has these numbers.
+    files: list[Path]  # All that was read.
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Classes:
+    """Those that both the labels and the model have. Their place in `names` is their `label`."""
+
+    names: tuple[str, ...]
+    of_category: dict[int, int]
+    of_model: dict[int, int]
+    notices: tuple[str, ...] = ()
+
+
+def shared_classes(labels: Labels, model_names: Mapping[int, str], ids: Sequence[int]) -> Classes:
+    """`ids` are the classes that the model can emit, as far as they are known."""
+    counts = Counter(
+        category
+        for sample in labels.samples
+        for category in sample.categories[~sample.is_crowd].tolist()
+    )
+    if not counts:
+        raise DeployNmsError("The labels of these images hold no object, so nothing can be scored.")
+    named = {number: name for number, name in labels.names.items() if name is not None}
+    if named and model_names:
+        classes = _by_name(named, model_names, counts)
+    else:
+        classes = _by_number(labels, model_names, ids)
+    if counts.keys().isdisjoint(classes.of_category):
+        raise DeployNmsError(
+            f"No labelled object has a class of the model. The labels have "
+            f"{some(named[number] for number in counts)}, and the model has "
+            f"{some(model_names.values())}. To rename the model's, pass --names FILE."
+        )
+    return classes
+
+
+def _by_name(named: dict[int, str], model: Mapping[int, str], counts: Counter[int]) -> Classes:
+    key = _spelling([set(named.values()), set(model.values())])
+    known = set(map(key, model.values()))
+    shown = {key(name): name for name in named.values() if key(name) in known}
+    label = {name: place for place, name in enumerate(shown)}
+    of_category = {n: label[key(name)] for n, name in named.items() if key(name) in label}
+    of_model = {n: label[key(name)] for n, name in model.items() if key(name) in label}
+    notices = []
+    if lacking := [number for number in counts if number not in of_category]:
+        notices.append(
+            f"Not scored, as the model has no such class: {sum(counts[n] for n in lacking):,} "
+            f"of the objects ({some(named[n] for n in lacking)}). To rename the model's classes, "
+            "pass --names FILE."
+        )
+    return Classes(tuple(shown.values()), of_category, of_model, tuple(notices))
+
+
+def _spelling(lists: Iterable[set[str]]) -> Callable[[str], str]:
+    """`Traffic_light` is `traffic light`, unless a list tells them apart, as with `A` and `a`."""
+
+    def loose(name: str) -> str:
+        return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
+
+    spellings = (Counter(map(loose, names)) for names in lists)
+    distinct = {name for counts in spellings for name in counts if counts[name] > 1}
+    return lambda name: f"={name}" if loose(name) in distinct else loose(name)
+
+
+def _by_number(labels: Labels, model_names: Mapping[int, str], ids: Sequence[int]) -> Classes:
+    numbers, is_listed = sorted(labels.names), None not in labels.names.values()
+    ids = ids or sorted(model_names)
+    if not is_listed:
+        if ids and numbers[-1] >= len(ids):
+            raise DeployNmsError(
+                f"The labels have class {numbers[-1]}, and the model has only {len(ids)} classes. "
+                "Put a data.yaml that names the labels' classes beside them."
+            )
+        if ids:
+            pairs = {number: ids[number] for number in numbers}
+            return _paired(pairs, {n: model_names.get(i) for n, i in pairs.items()}, "labels have")
+    elif len(numbers) == len(ids) and (labels.numbered_as_model or len(ids) == 1):
+        return _paired(dict(zip(numbers, ids, strict=True)), labels.names, "model has")
+    raise DeployNmsError(
+        "The model has no class names to match the labels by. Pass --names FILE, with one a line, "
+        "or for COCO's, --names coco (or coco91, for torchvision's ids)."
+    )
+
+
+def _paired(pairs: dict[int, int], names: Mapping[int, str | None], lacking: str) -> Classes:
+    return Classes(
+        tuple(names[number] or f"class {number}" for number in pairs),
+        {number: label for label, number in enumerate(pairs)},
+        {number: label for label, number in enumerate(pairs.values())},
+        (f"The {lacking} no class names, so classes are matched by their order.",),
+    )
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or UTF-16 as PowerShell writes it."""
+    try:
+        if path.exists() and not path.is_file():
+            raise DeployNmsError(f"Cannot read {quote(path)}: it is not a file.")
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8 text")
+        raise DeployNmsError(f"Cannot read {quote(path)}: {reason}.") from error
+
+
+def some(names: Iterable[object], limit: int = 3) -> str:
+    """The first few, for a message."""
+    listed = list(dict.fromkeys(names))
+    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(quote(str(name)[:200]) for name in listed[:limit]) + more

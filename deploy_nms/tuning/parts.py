@@ -1,0 +1,108 @@
+"""A patched model in two parts: the network before its nodes, and whatever follows them."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from deploy_nms.errors import DeployNmsError
+from deploy_nms.heads.graph import subgraphs
+from deploy_nms.images.feeding import Feeder, Feeds
+from deploy_nms.parity import cutting
+from deploy_nms.patching import Patched
+from deploy_nms.readout import ROLES, Found, check_readable, read_detections
+from deploy_nms.running import Infer, open_model
+from deploy_nms.surgery.assemble import remove_unused
+from deploy_nms.threshold_inputs import threshold_feeds
+
+_PROBE = "deploy_nms.tune."
+
+
+class Parts:
+    """`network` gives tensors by the keys in `inputs` and `tail_inputs`. Consumes the model."""
+
+    def __init__(self, patched: Patched, source: Path, options: Mapping[str, Any]) -> None:
+        model, record, self._source = patched.model, patched.record, source
+        if len(record.nodes) > 1:
+            raise DeployNmsError("This model has an NMS for each image. Export it for one image.")
+        check_readable(record)
+        (node,), (readout,) = record.nodes, record.readouts
+        places = {role: place for role, place in readout.places.items() if role in ROLES}
+        self.record = replace(record, readouts=(replace(readout, places=places),))
+
+        tensors = _tensors(model)
+        read = [tensors[name] for name in dict.fromkeys(p.output for p in places.values())]
+        model.graph.outputs.clear()
+        model.graph.outputs.extend(read)
+        self._emitted = node.outputs
+        needed = {role: name for role, name in node.inputs.items() if role != "thresholds"}
+        # By the name of the nodes' input. One packed tensor can serve several.
+        self.inputs = {role: _PROBE + name for role, name in (needed | node.variances).items()}
+        self._tail: Infer | None = None
+        self._tail_model, self.tail_inputs = None, []
+        if not {value.name for value in read} <= set(node.outputs.values()):
+            self._tail_model = model.clone()
+            remove_unused(self._tail_model)
+            self.tail_inputs = [
+                _PROBE + name for name in _read_by_tail(self._tail_model, self._emitted)
+            ]
+
+        keys = [*self.inputs.values(), *self.tail_inputs]
+        probes = {key: tensors[key.removeprefix(_PROBE)] for key in keys}
+        self.network = self._open(model, probes, options.get("provider"), options.get("threads"))
+        constants = threshold_feeds(model, record, record.settings)
+        self.feeder = Feeder.for_model(model, record.preprocessing, constants)
+
+    def found(self, tensors: Feeds, emitted: Feeds) -> list[Found]:
+        """What the model makes of its nodes' outputs, for each image of the batch."""
+        outputs = {name: emitted[role] for role, name in self._emitted.items()}
+        if self._tail_model:
+            feeds = {_PROBE + name: array for name, array in outputs.items()}
+            feeds |= {key: tensors[key] for key in self.tail_inputs}
+            self._tail = self._tail or self._open_tail(self._tail_model, feeds)
+            outputs = {key.removeprefix(2 * _PROBE): a for key, a in self._tail(feeds).items()}
+        return read_detections(self.record, outputs, self.feeder.batch_size)
+
+    def _open_tail(self, model: ir.Model, feeds: Feeds) -> Infer:
+        """Only now, since a graph need not declare its inner tensors' types."""
+        tensors, fed = _tensors(model), {}
+        for key, array in feeds.items():
+            fed[key] = ir.val(key, ir.DataType.from_numpy(array.dtype))
+            if old := tensors.get(key.removeprefix(_PROBE)):
+                fed[key] = cutting.feed_instead(old, key, array)
+                fed[key].shape = None
+        cutting.keep_inputs(model.graph, list(fed.values()))
+        outputs = {f"{_PROBE}{value.name}": value for value in model.graph.outputs}
+        probes = {_PROBE + key: fed.get(key, value) for key, value in outputs.items()}
+        return self._open(model, probes, None, 1)
+
+    def _open(
+        self, model: ir.Model, probes: dict[str, ir.Value], provider: Any, threads: Any
+    ) -> Infer:
+        # Through a file, since the weights can exceed what a ModelProto holds.
+        with tempfile.TemporaryDirectory(prefix="deploy-nms-") as folder:
+            path = Path(folder, "part.onnx")
+            cutting.write_with_outputs(model, [], probes, {}, path, self._source)
+            return open_model(path, provider, threads)
+
+
+def _tensors(model: ir.Model) -> dict[str, ir.Value]:
+    return ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+
+
+def _read_by_tail(model: ir.Model, emitted: Mapping[str, str]) -> list[str]:
+    """The network's tensors that the nodes after ours read, such as a picture's size."""
+    graph, tensors = model.graph, _tensors(model)
+    after = {tensors[name] for name in emitted.values() if name in tensors}
+    read: set[ir.Value] = set()
+    for node in graph:
+        inner = (one for subgraph in subgraphs(node) for one in subgraph.all_nodes())
+        inputs = {v for one in (node, *inner) for v in one.inputs if v and v.graph is graph}
+        if after.isdisjoint(node.outputs) and not after.isdisjoint(inputs):
+            after.update(node.outputs)
+            read |= inputs - after
+    fed = {value for value in graph.inputs if not value.is_initializer()}
+    return sorted(str(value.name) for value in read if not cutting.computable(value, fed))

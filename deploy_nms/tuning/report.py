@@ -1,0 +1,120 @@
+"""The report: one page that needs no other file and runs no script."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from deploy_nms.describing import listed
+from deploy_nms.heads.graph import printable
+from deploy_nms.images.reading import UnreadableImageError
+from deploy_nms.tuning import charts, comparing, examples, summary
+from deploy_nms.tuning.dataset import Dataset
+from deploy_nms.tuning.evaluating import Evaluated, seen_by
+from deploy_nms.tuning.grid import METRICS
+from deploy_nms.tuning.matching import CROWDED_IOU
+from deploy_nms.tuning.metrics import Outcomes
+from deploy_nms.tuning.operating import recommend_threshold
+from deploy_nms.tuning.searching import Search
+
+
+def page(done: Search | Evaluated) -> str:
+    # Names are escaped, and what cannot be shown or encoded in them is spelled out.
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=lambda value: value if hasattr(value, "__html__") else printable(str(value)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    return environment.from_string(template).render(
+        result=done.result,
+        is_sweep=isinstance(done, Search),
+        metrics=METRICS,
+        words=summary,
+        method=comparing,
+        crowded_iou=CROWDED_IOU,
+        **(_of_search(done) if isinstance(done, Search) else _of_evaluation(done)),
+    )
+
+
+def _of_search(done: Search) -> dict[str, Any]:
+    result, dataset = done.result, done.dataset
+    setting = {choice: number for number, choice in enumerate(result.table)}
+    outcomes = {str(one.choice): dataset.outcomes(setting[one.choice]) for one in result.finalists}
+    groups = [
+        (*group, *done.validation.compare(done.picks, group[1])) for group in _groups(dataset)
+    ]
+
+    baseline, *others = result.finalists
+    rival = result.recommended
+    if rival is baseline and others:
+        rival = max(others, key=lambda one: one.held_out)
+    pair = [baseline.choice, rival.choice]
+    lowest = done.sweep.record.settings.score_threshold
+    point = result.threshold or recommend_threshold(outcomes[str(rival.choice)], lowest, None)
+    assert point is not None
+    threshold = point.score_threshold
+    before, after = (examples.errors(dataset, setting[choice], threshold) for choice in pair)
+    images = examples.most_changed(before - after)
+    seen = done.sweep.again([dataset.truths[image].path for image in images], pair, threshold)
+    return {
+        **_shared(dataset, outcomes, result.metric),
+        "parameter_charts": charts.parameter_charts(result),
+        "groups": groups,
+        "shown_at": threshold,
+        "examples": [
+            examples.example(dataset, image, one, list(map(str, pair)))
+            for image, one in zip(images, seen, strict=True)
+        ],
+    }
+
+
+def _of_evaluation(done: Evaluated) -> dict[str, Any]:
+    result, dataset = done.result, done.dataset
+    groups = [(*group, [dataset.outcomes(0, group[1]).summary()], ()) for group in _groups(dataset)]
+    threshold = (result.threshold or result.as_it_stands).score_threshold
+    worst = examples.most_changed(examples.errors(dataset, 0, threshold))
+    shown = []
+    for image in worst:
+        (seen,) = seen_by(done.runner, [dataset.truths[image].path], threshold)
+        if isinstance(seen, UnreadableImageError):
+            raise seen
+        shown.append(examples.example(dataset, image, seen, ["The model"]))
+    return {
+        **_shared(dataset, {"the model": dataset.outcomes(0)}, result.metric),
+        "settings": listed(asdict(result.settings)),
+        "groups": groups,
+        "shown_at": threshold,
+        "examples": shown,
+    }
+
+
+def _shared(dataset: Dataset, outcomes: Mapping[str, Outcomes], metric: str) -> dict[str, Any]:
+    metric = "ap50" if metric == "f1" else metric  # F1 is of all the classes together.
+    columns = [one.by_class(metric, one.everything)[0] for one in outcomes.values()]
+    labels, counts = np.unique(np.concatenate(dataset.objects), return_counts=True)
+    names = [dataset.classes.names[label] for label in labels]
+    rows = zip(names, counts.tolist(), np.transpose(columns).tolist(), strict=True)
+    return {
+        "precision_charts": charts.precision_charts(outcomes),
+        "class_metric": METRICS[metric],
+        "class_columns": list(outcomes),
+        "class_rows": sorted(rows, key=lambda row: -row[1]),
+    }
+
+
+def _groups(dataset: Dataset) -> Iterator[tuple[str, list[int], int]]:
+    """Crowded and sparse images, as near to halves as their overlaps allow, and their objects."""
+    crowding = np.array([truth.crowding for truth in dataset.truths])
+    steps = np.unique([*crowding[crowding > 0], 2])  # It takes two to overlap.
+    least = min(steps, key=lambda step: abs(np.mean(crowding >= step) - 0.5))
+    names = f"Crowded: {least} or more", "Sparse: none" if least <= 2 else "Sparse: fewer"
+    for name, inside in zip(names, (crowding >= least, crowding < least), strict=True):
+        images = np.flatnonzero(inside).tolist()
+        if objects := sum(len(dataset.objects[image]) for image in images):
+            yield name, images, objects

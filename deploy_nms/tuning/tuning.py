@@ -1,0 +1,155 @@
+"""`tune`: checks what it is given, runs one of its two modes, and writes the files."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deploy_nms import preprocessing
+from deploy_nms.commands import command_line
+from deploy_nms.errors import DeployNmsError, require
+from deploy_nms.files import atomic_output
+from deploy_nms.heads.graph import quote
+from deploy_nms.heads.options import HeadOptions
+from deploy_nms.heads.refusals import Unsettled
+from deploy_nms.model_io import data_files, load_model, save_model
+from deploy_nms.patching import patch_model
+from deploy_nms.settings import INT32_MAX, check_choice, check_integer
+from deploy_nms.tuning import grid
+
+if TYPE_CHECKING:
+    from deploy_nms.tuning.results import Result, Tuning
+
+File = str | os.PathLike[str]
+
+_LIBRARIES = ("cv2", "PIL", "faster_coco_eval", "yaml")
+_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_LIMITS = ("max_detections", "max_candidates", "class_agnostic", "best_class")
+_MODEL = (*(field.name for field in fields(HeadOptions)), "log_variance", *_LIMITS)
+_SWEEP = (*_MODEL, *grid.OPTIONS, "min_score", "seed", "output")
+_BOTH = (*preprocessing.OPTIONS, "names", "provider", "threads")
+
+
+def tune(
+    model: File,
+    images: File,
+    labels: File,
+    *,
+    metric: str = "ap",
+    precision: float | None = None,
+    evaluate_only: bool = False,
+    report: File | None = None,
+    json: File | None = None,
+    progress: Callable[[str, int, int], None] = lambda step, done, total: None,
+    **options: Any,
+) -> "Result":
+    """Find whether Soft-NMS helps `model` on labelled images, and with which settings.
+
+    The options are the flags of `deploy-nms tune`, as in `family="nanodet"` or
+    `output="tuned.onnx"`. docs/tune.md lists them. Returns a `Tuning`, or with `evaluate_only` an
+    `Evaluation`. Bad input raises DeployNmsError.
+    """
+    given = _checked(options, model, metric, precision, evaluate_only=evaluate_only)
+    for library in (*_LIBRARIES, *(("jinja2", "matplotlib") if report else ())):
+        require(library, "tune")
+    from deploy_nms.tuning.evaluating import evaluate
+    from deploy_nms.tuning.job import Job, read_labels
+    from deploy_nms.tuning.searching import search
+
+    source = Path(model)
+    asked = {"-o": given.get("output"), "--report": report, "--json": json}
+    outputs = {flag: Path(path) for flag, path in asked.items() if path is not None}
+    progress("Reading labels", 0, 1)
+    labelled = read_labels(Path(labels), Path(images))
+    others = (Path(given[name]) for name in ("names", "engine") if name in given)
+    _check_outputs(outputs, [source, *data_files(load_model(source)), *labelled.files, *others])
+
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryFile())
+        job = Job(source, labelled, metric, precision, given, progress, scratch)
+        described = {n: v for n, v in given.items() if n in (*_MODEL, *preprocessing.OPTIONS)}
+        try:
+            done = (
+                evaluate(job, stack) if evaluate_only else search(job, described, outputs.get("-o"))
+            )
+        except Unsettled as error:
+            again = {"images": images, "labels": labels, "metric": metric, "precision": precision}
+            again |= {"report": report, "json": json, **given}
+            raise Unsettled(
+                error.reason, error.readings, command_line("tune", model, again)
+            ) from None
+        result, texts = done.result, {}
+        if "--report" in outputs:
+            from deploy_nms.tuning.report import page
+
+            progress("Drawing the report", 0, 1)
+            texts[outputs["--report"]] = page(done)
+    if "--json" in outputs:
+        texts[outputs["--json"]] = result.to_json()
+    if "-o" in outputs and result.threshold:
+        result.written += _write_model(result, outputs["-o"])  # type: ignore[arg-type]
+    for path, text in texts.items():
+        with atomic_output(Path(os.path.realpath(path))) as file:
+            file.write_text(text, encoding="utf-8")
+        result.written.append(path)
+    return result
+
+
+def _checked(
+    options: Mapping[str, Any], model: File, metric: str, precision: Any, *, evaluate_only: bool
+) -> dict[str, Any]:
+    if unknown := [name for name in options if name not in (*_BOTH, *_SWEEP, "engine")]:
+        raise DeployNmsError(f"Unknown option {unknown[0]!r}.")
+    given = {name: _plain(value) for name, value in options.items() if value is not None}
+    check_choice("metric", metric, tuple(grid.METRICS))
+    check_integer("seed", given.get("seed", 0), 0, INT32_MAX)
+    if precision is not None and not (isinstance(precision, int | float) and 0 < precision <= 1):
+        raise DeployNmsError(
+            f"precision (--precision) must be above 0 and at most 1, as in 0.9, not {precision!r}."
+        )
+    if not isinstance(model, str | os.PathLike):
+        raise DeployNmsError(f"`tune` takes a model's path, not {type(model).__name__}.")
+    if Path(model).suffix.lower() in _ENGINE_SUFFIXES:
+        raise DeployNmsError(
+            "An engine does not say how to feed it or read it. Give the patched model that it was "
+            f"built from, and add --evaluate-only --engine {quote(model)}."
+        )
+    if "engine" in given and not evaluate_only:
+        raise DeployNmsError("An engine's settings are fixed, so --engine needs --evaluate-only.")
+    if evaluate_only and (idle := [name for name in _SWEEP if name in given]):
+        raise DeployNmsError(
+            f"--{idle[0].replace('_', '-')} does not apply: --evaluate-only scores the model as it "
+            "stands."
+        )
+    return given
+
+
+def _plain(value: Any) -> Any:
+    """So that it can be printed in a command and stored in JSON."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _check_outputs(outputs: Mapping[str, Path], inputs: Iterable[Path]) -> None:
+    """Before the long part, so that its results are not lost."""
+    from deploy_nms.run_outputs import check_output, check_text_output
+
+    used = list(inputs)
+    for flag, path in outputs.items():
+        (check_output if flag == "-o" else check_text_output)(flag, path, used)
+        folder = os.path.dirname(os.path.realpath(path))  # noqa: PTH120
+        if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):  # noqa: PTH112
+            raise DeployNmsError(
+                f"Cannot write {quote(path)}: its folder does not exist, or is read-only."
+            )
+        used += [path, path.with_name(f"{path.name}.data")] if flag == "-o" else [path]
+
+
+def _write_model(result: "Tuning", output: Path) -> list[Path]:
+    patched = patch_model(result.model, result.patch_options or {})
+    result.notices += [notice for notice in patched.notices if notice not in result.notices]
+    return save_model(patched.model, output, source=result.model, keep=patched.original_data)

@@ -1,0 +1,327 @@
+"""`tune` on the demo's detector: its figures are those of the models that `patch` writes."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import deploy_nms
+from deploy_nms.commands import command_line
+from deploy_nms.demo import DETECTOR
+from deploy_nms.tuning import sweeping
+from tests.support.labelled import (
+    SMALL,
+    STATS,
+    coco_counts,
+    coco_metrics,
+    coco_results,
+    write_scenes,
+)
+from tests.support.running import command_fixture  # noqa: F401
+from tests.support.shared import ROOT
+
+IMAGES = 30
+FLAGS = [word for name, values in SMALL.items() for word in (f"--{name}", values)]
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("scenes")
+    write_scenes(root, IMAGES)
+    return root
+
+
+@pytest.fixture(scope="module")
+def tuned(scenes):
+    """With the default grid, and the steps that it reported and the network's runs."""
+    steps = []
+    with mock.patch.object(sweeping, "run_batch", wraps=sweeping.run_batch) as runs:
+        result = deploy_nms.tune(
+            DETECTOR,
+            scenes / "images/val",
+            scenes / "gt.json",
+            log_variance="log_variance",
+            output=scenes / "tuned.onnx",
+            json=scenes / "tuned.json",
+            threads=1,
+            progress=lambda *step: steps.append(step),
+        )
+    return result, steps, runs.call_count
+
+
+def tune(scenes, model=DETECTOR, labels="gt.json", **options):
+    grid = {} if options.get("evaluate_only") else SMALL
+    folders = scenes / "images/val", scenes / labels
+    return deploy_nms.tune(model, *folders, threads=1, **grid | options)
+
+
+def arguments(scenes, model=DETECTOR):
+    folders = "--images", scenes / "images/val", "--labels", scenes / "gt.json"
+    return "tune", model, *folders, "--threads", 1
+
+
+def labels_of(scenes):
+    return json.loads((scenes / "gt.json").read_text())
+
+
+def patched(path, **options):
+    onnx.save(deploy_nms.patch(DETECTOR, **options), path)
+    return path
+
+
+def test_the_default_grid_takes_one_run_an_image_and_shows_progress(tuned):
+    result, steps, runs = tuned
+    assert {str(choice.suppression) for choice in result.table} == {
+        *(f"hard {n / 10}" for n in range(4, 9)),
+        *(f"linear {n / 10}" for n in range(3, 8)),
+        *(f"Gaussian {sigma}" for sigma in (0.1, 0.2, 0.3, 0.5, 0.7)),
+    }
+    assert len(result.table) == 45
+    assert result.recommended.choice.voting  # So the threshold took a second look.
+    assert runs == IMAGES
+    assert [done for name, done, _ in steps if name == "Running"] == list(range(IMAGES + 1))
+    assert {"Scoring", "Resampling"} <= {name for name, *_ in steps}
+
+
+@pytest.mark.parametrize(
+    "name", ["hard 0.4", "linear 0.7, score voting", "Gaussian 0.2, variance voting"]
+)
+def test_a_row_is_what_pycocotools_gives_the_patched_model(tuned, scenes, tmp_path, name):
+    ((choice, metrics),) = [row for row in tuned[0].table.items() if str(row[0]) == name]
+    learned = "log_variance" if "variance" in name else None
+    model = patched(
+        tmp_path / "a.onnx", **choice.options, score_threshold=0.001, log_variance=learned
+    )
+    results = coco_results(model, scenes / "images/val", labels_of(scenes))
+    expected = coco_metrics(labels_of(scenes), results)
+    assert {key: metrics[key] for key in STATS} == pytest.approx(expected, abs=1e-9)
+
+
+def test_the_baseline_is_the_best_hard_nms(tuned):
+    result = tuned[0]
+    hard = {c: m["ap"] for c, m in result.table.items() if c.soft == "none" and not c.voting}
+    baseline, soft, voting = result.finalists
+    assert baseline.choice == max(hard, key=hard.get)
+    assert set(baseline.fold_choices) <= hard.keys()
+    assert all(one.soft != "none" and not one.voting for one in soft.fold_choices)
+    assert voting.gain.value == pytest.approx(voting.held_out - baseline.held_out)
+    assert 0 < voting.gain.low < voting.gain.value < voting.gain.high
+    assert f"Voting helps: {voting.gain.value:+.2f} AP" in str(result)
+
+
+def test_the_thresholds_figures_are_the_written_models(tuned, scenes):
+    point, labels = tuned[0].threshold, labels_of(scenes)
+    results = coco_results(scenes / "tuned.onnx", scenes / "images/val", labels)
+    hits, false = coco_counts(labels, results)
+    assert point.precision == pytest.approx(100 * hits / (hits + false))
+    assert point.recall == pytest.approx(100 * hits / len(labels["annotations"]))
+
+
+def test_the_json_holds_the_result(tuned, scenes):
+    result, stored = tuned[0], json.loads((scenes / "tuned.json").read_text())
+    assert (stored["format_version"], stored["mode"], stored["images"]) == (1, "sweep", IMAGES)
+    assert [row["metrics"] for row in stored["table"]] == list(result.table.values())
+    assert stored["finalists"][2]["gain"]["low"] == result.finalists[2].gain.low
+    again = deploy_nms.patch(DETECTOR, **stored["patch_options"])
+    assert again == onnx.load(scenes / "tuned.onnx")
+
+
+def test_an_interval_that_includes_zero_says_so_and_keeps_hard_nms(scenes):
+    result = tune(scenes, hard="0.99", linear="0.99", gaussian="none", votes="none")
+    assert "Soft-NMS: the interval includes zero" in str(result)
+    assert result.patch_options["soft"] == "none"
+    assert any("at an end of those that were tried" in notice for notice in result.notices)
+
+
+@pytest.mark.parametrize("metric", ["ap50", "ap75", "recall", "f1"])
+def test_each_metric_chooses(scenes, metric):
+    result = tune(scenes, metric=metric, hard="0.3,0.7,0.95", votes="none")
+    hard = {choice: row[metric] for choice, row in result.table.items() if choice.soft == "none"}
+    assert hard[result.finalists[0].choice] == max(hard.values())
+    assert result.finalists[0].held_out == pytest.approx(max(hard.values()), abs=2)
+
+
+def test_yolo_labels_score_as_cocos(tuned, scenes):
+    for choice, metrics in tune(scenes, labels="data.yaml").table.items():
+        assert metrics == pytest.approx(tuned[0].table[choice])
+
+
+def test_the_printed_command_writes_the_same_model(scenes, command):
+    model = Path("-it's a $model; é.onnx")
+    model.write_bytes(DETECTOR.read_bytes())
+    more = "--best-class", "--max-detections", 20, "--pad-value", 240, "--precision", 0.99
+    first, *rest = arguments(scenes, f"./{model}")
+    status, out, _ = command(first, *rest, *FLAGS, *more, "-o", "my tuned.onnx")
+    assert status == 0
+    assert "the best recall with a precision of 0.99" in out
+    written = Path("my tuned.onnx").rename("first.onnx").read_bytes()
+    (line,) = [line for line in out.splitlines() if line.startswith("  deploy-nms patch")]
+    assert command(*shlex.split(line)[1:])[0] == 0
+    assert Path("my tuned.onnx").read_bytes() == written
+    point = tune(scenes, "first.onnx", evaluate_only=True).as_it_stands
+    assert point.precision >= 99
+    assert f"precision {point.precision:.1f}, recall {point.recall:.1f}" in out
+
+
+def test_a_shell_reads_any_name_back():
+    name = "a\tb\u202f'c' \\n $d\n\x1b[0m\udcff.onnx"
+    line = command_line("patch", name, {"output": name})
+    assert line.isprintable()
+    echoed = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"])
+    assert echoed.decode(errors="surrogateescape").split("\0")[2:5] == [name, "-o", name]
+
+
+def test_a_patched_model_keeps_its_form_and_can_lose_its_voting(scenes, tmp_path):
+    options = {"vote": "score", "target": "standard", "outputs": "deepstream", "max_detections": 5}
+    model = patched(tmp_path / "a.onnx", **options, runtime_thresholds=True)
+    result = tune(scenes, model, votes="none", output=tmp_path / "b.onnx")
+    record = deploy_nms.metadata.read(
+        {p.key: p.value for p in onnx.load(result.written[0]).metadata_props}
+    )
+    assert (record.voting, record.form.target, record.form.outputs) == (
+        None,
+        "standard",
+        "deepstream",
+    )
+    assert result.table == tune(scenes, votes="none", max_detections=5).table
+    assert any("more than --max-detections" in notice for notice in result.notices)
+
+
+def test_evaluate_only_scores_the_model_as_it_stands(scenes, command):
+    model = patched(Path("a.onnx"), soft="linear", score_threshold=0.4, outputs="efficientnms")
+    status, out, message = command(*arguments(scenes, model), "--evaluate-only", "--json", "a.json")
+    stored, labels = json.loads(Path("a.json").read_text()), labels_of(scenes)
+    expected = coco_metrics(labels, coco_results(model, scenes / "images/val", labels))
+    assert (status, stored["mode"], stored["as_it_stands"]["score_threshold"]) == (
+        0,
+        "evaluate",
+        0.4,
+    )
+    assert {key: stored["metrics"][key] for key in STATS} == pytest.approx(expected, abs=1e-9)
+    assert f"{expected['ap']:.2f}" in out
+    assert "Only scores above 0.4" in message
+
+
+@pytest.fixture
+def tensorrt(monkeypatch):
+    """An "engine" is an ONNX model, which onnxruntime runs."""
+    from polygraphy.backend.onnxrt import OnnxrtRunner
+
+    from deploy_nms.parity import runners
+
+    backend = mock.Mock(engine_from_bytes=deploy_nms.session, TrtRunner=OnnxrtRunner)
+    monkeypatch.setitem(sys.modules, "polygraphy.backend.trt", backend)
+    monkeypatch.setattr(runners.gpu_toolchain, "gpu_architectures", lambda: [87])
+    monkeypatch.setattr(runners, "import_runtime", mock.Mock())
+
+
+@pytest.mark.usefixtures("tensorrt")
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_engine_is_scored_and_not_its_model(scenes, tmp_path, fused):
+    model, engine = tmp_path / "a.onnx", tmp_path / "a.engine"
+    for path, iou in ((model, 0.1), (engine, 0.7)):
+        options = {"soft": "none", "iou_threshold": iou}
+        made = (
+            deploy_nms.fuse([DETECTOR] * 2, **options)
+            if fused
+            else deploy_nms.patch(DETECTOR, **options)
+        )
+        path.write_bytes(made.SerializeToString())
+    results = coco_results(engine, scenes / "images/val", labels_of(scenes))
+    of_engine = tune(scenes, model, evaluate_only=True, engine=engine).metrics["ap"]
+    assert of_engine == pytest.approx(coco_metrics(labels_of(scenes), results)["ap"])
+    assert of_engine > tune(scenes, model, evaluate_only=True).metrics["ap"] + 5
+
+
+def test_images_that_cannot_be_used_are_named_and_left_out(command):
+    write_scenes(Path(), 12)
+    Path("images/val/000.png").write_text("damaged")
+    Image.new("RGB", (50, 60)).save("images/val/001.png")
+    status, out, message = command(*arguments(Path()), *FLAGS, "--json", "a.json")
+    assert (status, json.loads(Path("a.json").read_text())["images"]) == (1, 10)
+    assert "skipped: Cannot read images/val/000.png" in message
+    assert "001.png is 50x60 when upright, and its labels are for 256x252" in message
+    assert "Variance voting is not tried" in message
+    assert "Only 10 images" in message
+    assert "Recommended" in out
+    Path("images/val/002.png").unlink()
+    assert "at least 10 with an object, and there are 9" in command(*arguments(Path()), *FLAGS)[2]
+
+
+def relabelled(scenes, change):
+    labels = labels_of(scenes)
+    change(labels["annotations"])
+    Path("changed.json").write_text(json.dumps(labels))
+    return *arguments(scenes), *FLAGS, "--labels", "changed.json", "--votes", "none"
+
+
+def test_labels_that_nothing_matches_get_no_ap_of_zero(scenes, command):
+    changed = relabelled(scenes, lambda rows: [row.update(bbox=[0, 0, 2, 2]) for row in rows])
+    status, out, message = command(*changed)
+    assert (status, out) == (2, "")
+    assert "No detection matches any labelled object" in message
+
+
+def test_a_precision_out_of_reach_writes_no_model(scenes, command):
+    def keep_few(rows):
+        rows[:] = {row["image_id"]: row for row in rows[::-1]}.values()
+
+    more = "--precision", 1, "-o", "a.onnx", "--report", "a.html"
+    status, out, _ = command(*relabelled(scenes, keep_few), *more)
+    assert status == 1
+    assert "No score threshold reaches a precision of 1" in out
+    assert sorted(path.name for path in Path().iterdir()) == ["a.html", "changed.json"]
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--metric", "map"], "--metric"),
+        (["--precision", 90], "--precision"),
+        (["--hard", "0.5,1.5"], "--hard"),
+        (["--hard", "none"], "baseline"),
+        (["--gaussian", "0"], "--gaussian"),
+        (["--gaussian", ",".join(map(str, np.arange(1, 400)))], "at most 1,000"),
+        (["--votes", "mean"], "--votes"),
+        (["--votes", "variance"], "no box distributions"),
+        (["--min-score", "nan"], "--min-score"),
+        (["--seed", -1], "--seed"),
+        (["--threads", 0], "--threads"),
+        (["--max-detections", 0], "--max-detections"),
+        (["--engine", "a.engine"], "needs --evaluate-only"),
+        (["--evaluate-only"], "is not patched"),
+        (["--evaluate-only", "-o", "a.onnx"], "does not apply"),
+        (["--images", "absent"], "takes a folder"),
+        (["--labels", "absent.json"], "Cannot read"),
+        (["-o", DETECTOR], "would overwrite"),
+        (["--json", "a", "--report", "a"], "would overwrite"),
+        (["--report", "a.jpg"], "is not HTML"),
+        (["--json", "absent/a.json"], "folder does not exist"),
+        (["-o", "."], "folder or a device"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(scenes, command, more, message):
+    status, out, error = command(*arguments(scenes), *more)
+    assert (status, out, list(Path().iterdir())) == (2, "", [])
+    assert error.startswith("error: ")
+    assert message in error
+
+
+@pytest.mark.parametrize("name", ["data.yaml", "labels/val/003.txt", "images/val/003.png"])
+def test_no_output_replaces_a_label_or_an_image(scenes, name):
+    with pytest.raises(deploy_nms.DeployNmsError, match="would overwrite"):
+        tune(scenes, labels="labels", output=scenes / name)
+
+
+def test_it_needs_no_torch(scenes, tmp_path):
+    words = [*map(str, arguments(scenes)), *FLAGS, "--report", str(tmp_path / "a.html")]
+    script = "import sys; sys.modules['torch'] = None; from deploy_nms.cli import main; main()"
+    subprocess.run([sys.executable, "-c", script, *words], cwd=ROOT, check=True)
+    assert "Does Soft-NMS help" in (tmp_path / "a.html").read_text()
