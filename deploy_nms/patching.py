@@ -37,7 +37,6 @@ from deploy_nms.surgery.opset import raise_versions
 from deploy_nms.surgery.outputs import NEEDS_PIXELS
 from deploy_nms.surgery.plan import Plan, Variance
 from deploy_nms.surgery.repatch import family_again, plan_for_record
-from deploy_nms.surgery.replace import plan_for_nms
 from deploy_nms.surgery.shorten import shorten_head
 from deploy_nms.surgery.targets import retarget, soft_nms_nodes
 from deploy_nms.surgery.variance import find_variance
@@ -196,6 +195,8 @@ def _plan(op: Builder, detector: Detector, before: Record | None, given: Mapping
         refuse_oriented_boxes(detector)
         final = [nms.node for nms in find_nms(detector) if nms.role == "final"]
         if final and not options.by_hand:
+            from deploy_nms.surgery.replace import plan_for_nms  # Slow to import.
+
             return plan_for_nms(op, detector, tensors, final, options, given)
         return plan_for_head(op, tensors, find_head(detector, options))
     family = family_again(before, options)

@@ -1,5 +1,8 @@
 """`deploy-nms patch`"""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -163,16 +166,28 @@ def patch(
 
     A model that has NMS inside, or is patched already, brings its own defaults.
     """
-    from deploy_nms.model_io import save_model
-    from deploy_nms.patching import patch_model
-
     options = {name: v for name, v in context.params.items() if name not in ("model", "output")}
-    patched = patch_model(model, options | {"carry": carry or None}, output=output)
-    output = output or model.with_name(f"{model.stem}.softnms.onnx")
-    written = save_model(patched.model, output, source=model, keep=patched.original_data)
+    with _no_cycle_collection():
+        from deploy_nms.model_io import save_model
+        from deploy_nms.patching import patch_model
+
+        patched = patch_model(model, options | {"carry": carry or None}, output=output)
+        output = output or model.with_name(f"{model.stem}.softnms.onnx")
+        written = save_model(patched.model, output, source=model, keep=patched.original_data)
     for notice in patched.notices:
         typer.echo(f"notice: {notice}", err=True)
     typer.echo("\n".join([*_found(patched), *_wrote(patched, written), *_usage(patched, output)]))
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Modules and graphs last as long as the command, so searching them for garbage is in vain."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # Python would search them again on its way out.
+        gc.enable()
 
 
 def _found(patched: "Patched") -> list[str]:

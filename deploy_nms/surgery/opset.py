@@ -2,7 +2,6 @@
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from deploy_nms.errors import DeployNmsError
 from deploy_nms.heads.exact import step
@@ -25,6 +24,8 @@ def raise_versions(model: ir.Model) -> Skeleton:
     if opset >= MIN_OPSET:
         return Skeleton(model)
     if model.functions:
+        from onnx_ir.passes.common import InlinePass  # Slow to import, and seldom needed.
+
         InlinePass()(model)  # The converter skips functions.
     return convert_opset(model, MIN_OPSET, "this model", f"at opset {MIN_OPSET} or later")
 
