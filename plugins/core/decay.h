@@ -42,12 +42,25 @@ NMS_INLINE F area(const Corners<F>& box) {
 }
 
 template <class F>
-NMS_INLINE F iou(const Box& a, const Corners<F>& b) {
+NMS_INLINE F common_area(const Box& a, const Corners<F>& b) {
   const F width = smaller(splat<F>(a.x2), b.x2) - larger(splat<F>(a.x1), b.x1);
   const F height = smaller(splat<F>(a.y2), b.y2) - larger(splat<F>(a.y1), b.y1);
-  const F intersection = larger(width, F{}) * larger(height, F{});
+  return larger(width, F{}) * larger(height, F{});
+}
+
+template <class F>
+NMS_INLINE F iou(const Box& a, const Corners<F>& b) {
+  const F intersection = common_area(a, b);
   // A union of 0 or one that is not finite makes the quotient NaN or 0.
   return larger(intersection / (area(a) + area(b) - intersection), F{});
+}
+
+// False only if no box within `extent` has an IoU above `threshold` with `box`. A union is no
+// smaller than `box`, so such a one covers that share of it, give or take rounding.
+template <class F>
+NMS_INLINE auto may_hold_overlap(const Box& box, const Corners<F>& extent, float threshold) {
+  const F common = common_area(box, extent);
+  return (common > 0.0f) & (common >= area(box) * (0.999f * threshold));
 }
 
 // The node's run-time thresholds, ready for use.

@@ -2,24 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/divide.h"
-
 namespace deploy_nms::cpu {
-namespace {
-
-constexpr size_t kUnsorted = 32;  // Sorting so few costs more than it saves.
-
-}  // namespace
-
-// Cuts at a power of two, where the tree's own nodes part.
-void BoxTree::arrange(Item* items, size_t count) {
-  if (count <= kUnsorted) return;
-  const size_t first = size_t{1} << (63 - leading_zeros(count - 1));
-  divide_by_position(items, items + first, items + count,
-                     [](const Item& item) { return Point{item.x, item.y}; });
-  arrange(items, first);
-  arrange(items + first, count - first);
-}
 
 void BoxTree::reset(size_t slots) {
   starts_.clear();

@@ -9,17 +9,10 @@
 namespace deploy_nms::cpu {
 
 // A row of slots, under levels of bounding boxes that each cover kLanes of the level below. Bounds
-// only grow, so any arrangement is right. It is fast if neighbouring slots hold neighbouring boxes.
+// only grow, so any arrangement is right. It is fast if neighbouring slots hold neighbouring boxes,
+// as `arrange` leaves them.
 class BoxTree {
  public:
-  struct Item {
-    float x, y;
-    int32_t id;
-  };
-
-  // Sorts points into an order of slots that suits the tree.
-  static void arrange(Item* items, size_t count);
-
   void reset(size_t slots);
   void set(size_t slot, const Box& box);
 
@@ -44,23 +37,15 @@ class BoxTree {
   template <class Visit>
   void descend(size_t level, size_t index, const Box& box, float threshold, Visit& visit) const {
     const Corners<Floats>& node = nodes_[starts_[level] + index];
-    uint32_t lanes = bits(intersect(box, node));
-    if (!lanes) return;
     if (level > 0) {
-      // A union is no smaller than `box`, so a match covers that share of it, give or take
-      // rounding.
-      const Floats width =
-          smaller(splat<Floats>(box.x2), node.x2) - larger(splat<Floats>(box.x1), node.x1);
-      const Floats height =
-          smaller(splat<Floats>(box.y2), node.y2) - larger(splat<Floats>(box.y1), node.y1);
-      for (lanes &= bits(width * height >= area(box) * (0.999f * threshold)); lanes;
+      for (uint32_t lanes = bits(may_hold_overlap(box, node, threshold)); lanes;
            lanes &= lanes - 1) {
         descend(level - 1, index * kLanes + __builtin_ctz(lanes), box, threshold, visit);
       }
       return;
     }
     const Floats overlaps = iou(box, node);
-    lanes &= bits(overlaps > threshold);
+    const uint32_t lanes = bits(overlaps > threshold);
     if (lanes) visit(index * kLanes, lanes, overlaps);
   }
 

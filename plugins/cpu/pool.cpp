@@ -4,15 +4,17 @@
 #include <array>
 #include <numeric>
 
-#include "cpu/divide.h"
-
 namespace deploy_nms::cpu {
 namespace {
 
 constexpr int32_t kLeafSize = Columns::kMaxWidth;
 
-// Anchor order keeps neighbours roughly together. Doing better pays only for this many picks.
-constexpr int32_t kPicksWorthSorting = 400;
+// Anchor order keeps neighbours roughly together. Doing better pays only for many picks.
+constexpr int32_t kPicksWorthArranging = 32, kCandidatesWorthArranging = 128;
+
+Box enclosing(const Box& a, const Box& b) {
+  return {smaller(a.x1, b.x1), smaller(a.y1, b.y1), larger(a.x2, b.x2), larger(a.y2, b.y2)};
+}
 
 }  // namespace
 
@@ -23,14 +25,21 @@ void Pool::admit(const std::vector<Candidate>& tier, const std::vector<Candidate
   for (const Candidate& candidate : tier) ++starts[slot_of(candidate.label)];
   const size_t slots_used = kClassSlots - std::count(starts.begin(), starts.end(), 0);
   std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0);
-  std::vector<Member> by_slot(tier.size());
-  for (const Candidate& candidate : tier) by_slot[starts[slot_of(candidate.label)]++] = &candidate;
+  std::vector<Spot> order(tier.size());
+  for (size_t i = 0; i < tier.size(); ++i)
+    order[starts[slot_of(tier[i].label)]++] = Spot::of(tier[i].box, i);
+  if (picks_left >= kPicksWorthArranging && tier.size() >= kCandidatesWorthArranging) {
+    for (int32_t slot = 0, first = 0; slot < kClassSlots; first = starts[slot++]) {
+      if (starts[slot] - first >= kCandidatesWorthArranging)
+        arrange(order.data() + first, starts[slot] - first);
+    }
+  }
 
   const size_t padded = tier.size() + slots_used * (routines_.lanes - 1);
   free_words_ = storage_.emplace_back(padded * Columns::kFields).data();
   const int32_t old_root = static_cast<int32_t>(nodes_.size()) - 1;
   nodes_.reserve(nodes_.size() + 2 * (slots_used + tier.size() / kLeafSize));
-  const int32_t root = build(by_slot.data(), by_slot.data() + by_slot.size(), picks_left);
+  const int32_t root = build(tier.data(), order.data(), order.data() + order.size());
   for (const Candidate& pick : picks) {
     apply({pick.box, pick.label, slot_of(pick.label), -1}, nodes_[root]);
   }
@@ -53,34 +62,32 @@ Candidate Pool::pick() {
   return pick;
 }
 
-// The members are in slot order. Only a slot's last leaf is padded.
-int32_t Pool::build(Member* first, Member* end, int32_t picks_left) {
-  const auto slot = [](Member member) { return slot_of(member->label); };
+// The spots are in slot order. Only a slot's last leaf is padded.
+int32_t Pool::build(const Candidate* tier, const Spot* first, const Spot* end) {
+  const auto slot = [tier](const Spot& spot) { return slot_of(tier[spot.index].label); };
   const int32_t count = static_cast<int32_t>(end - first);
-  Member* middle;
+  const Spot* middle;
   int boundary = 0;
   if (slot(*first) != slot(end[-1])) {
     boundary = std::max(slot(first[count / 2]), slot(*first) + 1);
-    middle = std::partition_point(first, end, [&](Member m) { return slot(m) < boundary; });
+    middle =
+        std::partition_point(first, end, [&](const Spot& spot) { return slot(spot) < boundary; });
   } else if (count > kLeafSize) {
     middle = first + (count / 2 + kLeafSize - 1) / kLeafSize * kLeafSize;
-    if (picks_left >= kPicksWorthSorting) {
-      divide_by_position(first, middle, end, [](Member m) { return Point{m->box.x1, m->box.y1}; });
-    }
   } else {
-    return add_leaf(first, end);
+    return add_leaf(tier, first, end);
   }
-  const int32_t left = build(first, middle, picks_left);
-  return add_branch(left, build(middle, end, picks_left), boundary);
+  const int32_t left = build(tier, first, middle);
+  return add_branch(left, build(tier, middle, end), boundary);
 }
 
-int32_t Pool::add_leaf(const Member* first, const Member* end) {
+int32_t Pool::add_leaf(const Candidate* tier, const Spot* first, const Spot* end) {
   const int32_t count = static_cast<int32_t>(end - first);
   const Columns columns = {free_words_, (count + routines_.lanes - 1) & -routines_.lanes};
   free_words_ += columns.width * Columns::kFields;
-  Box extent = (*first)->box;
+  Box extent = tier[first->index].box;
   for (int32_t i = 0; i < count; ++i) {
-    const auto [box, key, label] = *first[i];
+    const auto [box, key, label] = tier[first[i].index];
     columns[Columns::x1][i] = bit_cast<uint32_t>(box.x1);
     columns[Columns::y1][i] = bit_cast<uint32_t>(box.y1);
     columns[Columns::x2][i] = bit_cast<uint32_t>(box.x2);

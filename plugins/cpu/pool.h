@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "cpu/arrange.h"
 #include "cpu/tiers.h"
 
 namespace deploy_nms::cpu {
@@ -24,8 +25,6 @@ class Pool {
   Candidate pick();
 
  private:
-  using Member = const Candidate*;
-
   struct Node {
     Box extent;
     Key best_key;
@@ -42,8 +41,8 @@ class Pool {
     int32_t label, slot, leaf;
   };
 
-  int32_t build(Member* first, Member* end, int32_t picks_left);
-  int32_t add_leaf(const Member* first, const Member* end);
+  int32_t build(const Candidate* tier, const Spot* first, const Spot* end);
+  int32_t add_leaf(const Candidate* tier, const Spot* first, const Spot* end);
   int32_t add_branch(int32_t left, int32_t right, int32_t boundary);
   void apply(const Visit& visit, Node& node);
   void rank_leaf(Node& leaf);

@@ -38,13 +38,6 @@ NMS_INLINE Floats channel_of(const Plane& plane, int32_t channel, int32_t first,
 // Lane by lane over `count` adjacent scores, at least a vector of them. NaN is passed over.
 template <bool kHalf>
 NMS_INLINE Floats highest_by_lane(const Plane& plane, int32_t position, int32_t count) {
-  // Reading well ahead keeps memory busy while a mispredicted branch is undone.
-  constexpr int kAhead = 2048, kCacheLine = 64, kBytes = kHalf ? 2 : 4;
-  const uintptr_t ahead =
-      reinterpret_cast<uintptr_t>(plane.data) + int64_t{position} * kBytes + kAhead;
-  for (int64_t byte = 0; byte < int64_t{count} * kBytes; byte += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-  }
   Floats even = splat<Floats>(-INFINITY), odd = even;
   int32_t i = 0;
   for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
@@ -55,6 +48,9 @@ NMS_INLINE Floats highest_by_lane(const Plane& plane, int32_t position, int32_t 
   if (count > i) odd = larger(load_scores<kHalf>(plane, position + count - kLanes), odd);
   return larger(even, odd);
 }
+
+// Classes that are read at once. From main memory, that is nearly twice as fast as one at a time.
+constexpr int32_t kStreams = 4;
 
 template <bool kHalf>
 class Scan {
@@ -76,29 +72,43 @@ class Scan {
   }
 
  private:
-  // Stretches that pass are noted with no branch, and measured while still in the cache.
   void stretches() {
-    constexpr int32_t kStretch = Grouping::kStretch;
     const float cutoff = raw_cutoff();
+    int32_t i = 0;
+    for (; grouping_.columns - i >= kStreams; i += kStreams) stretches<kStreams>(i, cutoff);
+    for (; i < grouping_.columns; ++i) stretches<1>(i, cutoff);
+  }
+
+  // Stretches that pass are noted with no branch, and measured while still in the cache.
+  template <int kColumns>
+  void stretches(int32_t from, float cutoff) {
+    constexpr int32_t kStretch = Grouping::kStretch, kTurns = 64 / kColumns;
     const int32_t anchors = head_.problem.num_anchors, whole = anchors / kStretch;
-    for (int32_t i = 0; i < grouping_.columns; ++i) {
-      const int32_t start = plane_.position(0, grouping_.first_column + i);
-      const int32_t first_index = i * grouping_.stretches_per_class;
-      for (int32_t first = 0; first < whole; first += 64) {
-        const auto highest = [&](int32_t n) {
-          return highest_by_lane<kHalf>(plane_, start + (first + n) * kStretch, kStretch);
-        };
-        uint64_t passing = 0;
-        for (int32_t n = 0; n < smaller(whole - first, 64); ++n) {
-          passing |= uint64_t{bits(highest(n) >= cutoff) != 0} << n;
-        }
-        for (; passing; passing &= passing - 1) {
-          const int32_t n = __builtin_ctzll(passing);
-          record_stretch(first_index + first + n, highest_lane(highest(n)));
+    const auto position = [&, start = plane_.position(0, grouping_.first_column + from)](
+                              int column, int32_t stretch) {
+      return start + column * plane_.channel_stride + stretch * kStretch;
+    };
+    const auto index = [&](int column, int32_t stretch) {
+      return (from + column) * grouping_.stretches_per_class + stretch;
+    };
+    for (int32_t first = 0; first < whole; first += kTurns) {
+      uint64_t passing = 0;
+      for (int32_t turn = 0; turn < smaller(whole - first, kTurns); ++turn) {
+        for (int column = 0; column < kColumns; ++column) {
+          const Floats highest =
+              highest_by_lane<kHalf>(plane_, position(column, first + turn), kStretch);
+          passing |= uint64_t{bits(highest >= cutoff) != 0} << (column * kTurns + turn);
         }
       }
-      const float rest = highest_of(start + whole * kStretch, anchors % kStretch);
-      if (rest >= cutoff) record_stretch(first_index + whole, rest);
+      for (; passing; passing &= passing - 1) {
+        const int column = __builtin_ctzll(passing) / kTurns;
+        const int32_t stretch = first + __builtin_ctzll(passing) % kTurns;
+        record_stretch(index(column, stretch), highest_of(position(column, stretch), kStretch));
+      }
+    }
+    for (int column = 0; column < kColumns; ++column) {
+      const float rest = highest_of(position(column, whole), anchors % kStretch);
+      if (rest >= cutoff) record_stretch(index(column, whole), rest);
     }
   }
 
@@ -123,15 +133,15 @@ class Scan {
 
   // Each lane follows one anchor through the classes, in tiles that keep the reads sequential.
   void rows_across_channels() {
-    constexpr int32_t kTile = 4096, kColumnsAtOnce = 4;
+    constexpr int32_t kTile = 4096;
     float highest[kTile];
     const int32_t whole = grouping_.count / kLanes * kLanes;
     for (int32_t first = 0, size; first < whole; first += size) {
       size = smaller(whole - first, kTile);
       for (int32_t i = 0; i < size; ++i) highest[i] = -INFINITY;
-      for (int32_t column = 0; column < grouping_.columns; column += kColumnsAtOnce) {
-        int32_t starts[kColumnsAtOnce];
-        for (int32_t n = 0; n < kColumnsAtOnce; ++n) {
+      for (int32_t column = 0; column < grouping_.columns; column += kStreams) {
+        int32_t starts[kStreams];
+        for (int32_t n = 0; n < kStreams; ++n) {
           starts[n] = plane_.position(
               first, grouping_.first_column + smaller(column + n, grouping_.columns - 1));
         }
@@ -156,8 +166,7 @@ class Scan {
         const int lane = __builtin_ctz(lanes);
         const int32_t position = plane_.position(first + lane, grouping_.first_column);
         const Floats row = highest_by_lane<kHalf>(plane_, position, grouping_.columns);
-        highest = by_lane<Mask>([](int n) { return n; }) == lane ? splat<Floats>(highest_lane(row))
-                                                                 : highest;
+        highest = lane_numbers() == lane ? splat<Floats>(highest_lane(row)) : highest;
       }
       return highest;
     });

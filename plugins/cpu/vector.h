@@ -71,6 +71,10 @@ NMS_INLINE Vector by_lane(ValueOf value_of) {
   return by_lane<Vector>(value_of, std::make_integer_sequence<int, kLanes>());
 }
 
+NMS_INLINE Mask lane_numbers() {
+  return by_lane<Mask>([](int lane) __attribute__((always_inline)) { return lane; });
+}
+
 // One bit a lane.
 NMS_INLINE uint32_t bits(Mask mask) {
 #if defined(__AVX512F__)

@@ -5,6 +5,7 @@
 
 #include "core/attributes.h"
 #include "core/voting.h"
+#include "cpu/arrange.h"
 #include "cpu/box_tree.h"
 #include "cpu/distributions.h"
 #include "cpu/tiers.h"
@@ -15,7 +16,7 @@ namespace {
 // One class's picks and candidates, as positions in the lists of all.
 struct Constituency {
   std::vector<int32_t> elections;
-  std::vector<BoxTree::Item> voters;
+  std::vector<Spot> voters;
 };
 using ByClass = std::map<int32_t, Constituency>;
 
@@ -92,30 +93,30 @@ class Count {
       : voters_(voters), precisions_(std::move(precisions)) {}
 
   void run(Constituency& constituency, std::vector<Election>& elections) {
-    constexpr size_t kPicksWorthSorting = 64;
-    std::vector<BoxTree::Item>& slots = constituency.voters;
-    if (constituency.elections.size() >= kPicksWorthSorting)
-      BoxTree::arrange(slots.data(), slots.size());
+    constexpr size_t kPicksWorthArranging = 64;
+    std::vector<Spot>& slots = constituency.voters;
+    if (constituency.elections.size() >= kPicksWorthArranging) arrange(slots.data(), slots.size());
     tree_.reset(slots.size());
-    for (size_t slot = 0; slot < slots.size(); ++slot) tree_.set(slot, voters_[slots[slot].id].box);
+    for (size_t slot = 0; slot < slots.size(); ++slot)
+      tree_.set(slot, voters_[slots[slot].index].box);
     for (const int32_t row : constituency.elections) hold(elections[row], slots);
   }
 
  private:
   // A pick with no area is not found. It would be its only voter, and stays either way.
-  void hold(Election& held, const std::vector<BoxTree::Item>& slots) const {
+  void hold(Election& held, const std::vector<Spot>& slots) const {
     Election election = held;  // A copy, whose sums can stay in registers.
     tree_.find_by_lane(
         election.box, election.least_overlap(), [&](size_t first, uint32_t lanes, Floats overlaps) {
           const auto voter_in = [&](int lane) {
-            return slots[std::min(first + lane, slots.size() - 1)].id;
+            return slots[std::min(first + lane, slots.size() - 1)].index;
           };
           const Floats scores =
               by_lane<Floats>([&](int lane) { return score_of(voters_[voter_in(lane)].key); });
           const Floats weights = election.weight(scores, overlaps);
           for (lanes &= bits(weights > 0); lanes; lanes &= lanes - 1) {
             const int lane = __builtin_ctz(lanes);
-            const int32_t voter = slots[first + lane].id;
+            const int32_t voter = slots[first + lane].index;
             election.add(weights[lane], voters_[voter].box, precisions_[voter]);
           }
         });
@@ -145,7 +146,7 @@ void vote(const Problem& problem, int32_t image, const Routines& routines, const
     for (size_t i = 0; i < voters.size(); ++i) {
       const auto found = classes.find(head.class_of(id_of(voters[i].key)));
       if (found == classes.end()) continue;
-      found->second.voters.push_back({voters[i].box.x1, voters[i].box.y1, static_cast<int32_t>(i)});
+      found->second.voters.push_back(Spot::of(voters[i].box, i));
     }
     Count count(voters, precisions_of(head, routines, voters));
     for (auto& entry : classes) count.run(entry.second, elections);

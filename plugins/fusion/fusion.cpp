@@ -4,6 +4,7 @@
 #include <functional>
 #include <utility>
 
+#include "cpu/arrange.h"
 #include "cpu/box_tree.h"
 
 namespace deploy_nms::fusion {
@@ -81,14 +82,13 @@ class Clusterer {
 
  private:
   void give_slots(const Entry* entries, int32_t count) {
-    items_.resize(count);
+    spots_.resize(count);
     for (int32_t i = 0; i < count; ++i) {
-      const Box box = box_at(rows_, id_of(entries[i].key));
-      items_[i] = {box.x1 / 2 + box.x2 / 2, box.y1 / 2 + box.y2 / 2, i};
+      spots_[i] = cpu::Spot::of(box_at(rows_, id_of(entries[i].key)), i);
     }
-    cpu::BoxTree::arrange(items_.data(), count);
+    cpu::arrange(spots_.data(), count);
     slots_.resize(count);
-    for (int32_t slot = 0; slot < count; ++slot) slots_[items_[slot].id] = slot;
+    for (int32_t slot = 0; slot < count; ++slot) slots_[spots_[slot].index] = slot;
     cluster_in_slot_.resize(count);
     tree_.reset(count);
   }
@@ -104,7 +104,7 @@ class Clusterer {
   const Rows& rows_;
   const Rules& rules_;
   cpu::BoxTree tree_;
-  std::vector<cpu::BoxTree::Item> items_;
+  std::vector<cpu::Spot> spots_;
   std::vector<int32_t> slots_, cluster_in_slot_;
   std::vector<Cluster> clusters_;
 };

@@ -161,6 +161,11 @@ AWKWARD = {
         rng.random(5000),
         {"max_detections": 2000},
     ),
+    "outliers at every scale": lambda rng: (
+        np.vstack([crowd(rng, 400), 4.0 ** np.arange(4, 64)[:, None] * [1, 1, 2, 2]]),
+        rng.random(460),
+        {"max_detections": 200},
+    ),
     "limit in a late tier": lambda rng: (
         crowd(rng, 9000, objects=2),
         rng.random((9000, 2)),
