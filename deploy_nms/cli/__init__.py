@@ -5,12 +5,14 @@ import sys
 import typer
 
 from deploy_nms.cli.build import build
+from deploy_nms.cli.bundle import bundle
 from deploy_nms.cli.demo import demo
 from deploy_nms.cli.fuse import fuse
 from deploy_nms.cli.inspect import inspect
 from deploy_nms.cli.patch import patch
 from deploy_nms.cli.plugins import plugins
 from deploy_nms.cli.run import run
+from deploy_nms.cli.tune import tune
 from deploy_nms.cli.verify import verify
 from deploy_nms.errors import DeployNmsError
 
@@ -20,8 +22,10 @@ app.command()(inspect)
 app.command()(patch)
 app.command()(run)
 app.command()(verify)
+app.command()(tune)
 app.command()(fuse)
 app.command()(build)
+app.command()(bundle)
 app.command()(plugins)
 
 
