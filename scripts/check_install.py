@@ -105,7 +105,7 @@ def check_row(row: str, pythons: dict[str, str], work: Path, *, plugins: bool) -
     run(pythons[age], "-m", "venv", environment, folder=work)
     python = environment / "bin/python"
     pip = (python, "-m", "pip", "install", "--quiet")
-    url = f"git+{checkout.as_uri()}"
+    url = f"git+file://localhost{checkout}"  # The pip of Python 3.10 needs a host in it.
     if source != "git":
         builder = work / f"{row}-builder"
         run(pythons[age], "-m", "venv", builder, folder=work)
