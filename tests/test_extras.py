@@ -28,7 +28,7 @@ EXTRAS = PROJECT["optional-dependencies"]
 NEEDS = {
     "inspect": [],
     "patch": [],
-    "bundle": [],
+    "bundle": ["cpu"],
     "demo": ["cpu", "demo"],
     "run": ["cpu", "images"],
     "fuse": ["images"],
