@@ -1,13 +1,7 @@
-"""Times Weighted Boxes Fusion beside ensemble-boxes, on one thread.
+"""Weighted Boxes Fusion beside ensemble-boxes."""
 
-python -m scripts.benchmark.fusion
-"""
-
-import time
-import timeit
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 
 import ensemble_boxes
 import numpy as np
@@ -15,19 +9,13 @@ import numpy as np
 import deploy_nms
 from deploy_nms.fusion.body import fusion_function
 from deploy_nms.fusion.settings import Fusion
-from scripts.benchmark.report import print_table
+from scripts.benchmark.report import Result, print_table
+from scripts.benchmark.timing import median_us
 from tests.support.fusion import ensemble, fusion_call, rows_of
 from tests.support.nodes import native_session, stock_session
 
 FUSION = Fusion(weights=(3, 1, 1), fusion_iou=0.7)
 PROBLEMS = [(300, 80, False), (300, 1, False), (300, 80, True), (30, 80, False), (3000, 1, False)]
-
-
-def cpu_us(call):
-    """The median, in CPU time: on a busy machine, long calls would wait more than short ones."""
-    timer = timeit.Timer(call, timer=time.thread_time)
-    calls = max(1, round(0.05 / max(timer.timeit(1), 1e-5)))
-    return float(np.median(timer.repeat(5, calls))) / calls * 1e6
 
 
 def timed(count, classes, as_lists):
@@ -45,16 +33,13 @@ def timed(count, classes, as_lists):
     nodes = [
         partial(start(model).run, None, call.feeds) for start in (native_session, stock_session)
     ]
-    theirs, function, *others = (cpu_us(each) for each in (peer, ours, *nodes))
+    theirs, function, *others = (median_us(each, 0.2) for each in (peer, ours, *nodes))
     name = f"3 x {count:,}, classes: {classes}{', Python lists' if as_lists else ''}"
-    return [name, theirs, function, f"{theirs / function:.0f}x", *others]
+    return [name, theirs, function, theirs / function, *others]
 
 
-def main():
-    print(", ".join(f"{name} {version(name)}" for name in ("ensemble-boxes", "numpy")))
+def fusion(options):
+    rows = [timed(*problem) for problem in PROBLEMS]
     titles = ["Boxes", "ensemble-boxes", "Our function", "Speed-up", "Node, library", "Node, body"]
-    print_table("Weighted Boxes Fusion, µs", titles, [timed(*problem) for problem in PROBLEMS])
-
-
-if __name__ == "__main__":
-    main()
+    print_table("Weighted Boxes Fusion, µs", titles, rows)
+    yield Result("Fusion against ensemble-boxes: the least lead", min(row[3] for row in rows), 2)

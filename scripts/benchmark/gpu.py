@@ -4,12 +4,9 @@ python -m scripts.benchmark.gpu [--images N]
 """
 
 import argparse
-import os
 import time
 from dataclasses import replace
 from functools import partial
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import torch
@@ -18,7 +15,8 @@ import torchvision
 import deploy_nms
 from deploy_nms.settings import Voting
 from deploy_nms.signature import VarianceEncoding, VotingNode
-from scripts.benchmark.report import flat_boxes, print_table, real_heads, yolov8n_heads
+from scripts.benchmark.report import print_table
+from scripts.benchmark.workloads import flat_boxes, real_heads, yolov8n
 from tests.support.backends import DeviceCall, captured
 from tests.support.heads import DEPLOY, ENCODINGS, EVAL, batched
 from tests.support.nodes import Call, with_detections
@@ -95,7 +93,7 @@ def graph_rows(heads):
         yield f"Batch 1, {label}, the voting node", replay_us(voting(heads, settings))
         yield f"Batch 32, {label}", replay_us(ours(batches, settings))
     yield "Batch 32, reading the scores once", read_once(batches)
-    for model in ("yolov5n_fp16", "nanodet_m_416"):
+    for model in ("yolov8n/logits", "yolov5n_fp16", "yolox_nano", "nanodet_m_416"):
         if others := real_heads(model, 48):
             yield f"{model}, batch 1, deploy", replay_us(ours(others, DEPLOY, model))
             yield f"{model}, batch 1, eval", replay_us(ours(others, EVAL, model))
@@ -123,7 +121,8 @@ def soft_nms_rows():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, help="how many of the COCO images (default: all)")
-    name, heads = yolov8n_heads(parser.parse_args().images)
+    load = yolov8n(parser.parse_args().images)
+    name, heads = load.name, load.heads
     print(f"{torch.cuda.get_device_name()}, torchvision {torchvision.__version__}")
     titles = ["", "Median", "Mean", "Worst input"]
     for method, rows in (("graph replays", graph_rows), ("plain calls", plain_rows)):

@@ -1,9 +1,5 @@
-"""Times the CPU op with and without voting on YOLOv8n's real tensors, on one thread.
+"""The op with and without voting, as `patch` writes it for YOLOv8n."""
 
-python -m scripts.benchmark.voting [--images N]
-"""
-
-import argparse
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,13 +12,14 @@ import deploy_nms
 from deploy_nms.model_io import load_model
 from deploy_nms.parity import cutting
 from deploy_nms.skeleton import Skeleton
-from scripts.benchmark.cpu import SETTINGS, mean_of_medians
+from scripts.benchmark.models import MODEL
 from scripts.benchmark.report import print_table
+from scripts.benchmark.timing import mean_of_medians
+from scripts.benchmark.workloads import SETTINGS
 from tests.support import nodes
 from tests.support.detectors import outputs_of, record_of
-from tests.support.shared import DATA, coco_images, yolo_input
+from tests.support.shared import coco_images, yolo_input
 
-MODEL = DATA / "models" / "yolov8n.onnx"
 VOTES = ("none", "score", "variance")
 
 
@@ -33,10 +30,13 @@ def patched(settings, vote):
 
 
 def computed_inputs(model):
-    """The names of the tensors that the nodes get from the network, by their role."""
+    """The names of the tensors that the nodes get from the network, each by its first role."""
     (node,) = record_of(model).nodes
-    names = node.inputs | node.variances
-    return {role: name for role, name in names.items() if role not in ("thresholds", "strides")}
+    named = {}
+    for role, name in (node.inputs | node.variances).items():
+        if role in ("boxes", "scores", "variance") and name not in named.values():
+            named[role] = name
+    return named
 
 
 def cut(proto, outputs=None, fed=None):
@@ -71,13 +71,10 @@ def contender(model, example, start):
     return lambda head: partial(session.run, None, {role: head[role] for role in roles})
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, help="default: all")
-    images = parser.parse_args().images
+def voting(options):
     if not MODEL.exists():
-        parser.error(f"{MODEL} is absent. Set DEPLOY_NMS_DATA to the folder of the real data.")
-    heads, rows = network_outputs(images), []
+        return []
+    heads, rows = network_outputs(min(options.images or 40, 40)), []
     for name, settings in SETTINGS.items():
         models = {vote: patched(settings, vote) for vote in VOTES}
         for what, start in (("Kernel", nodes.native_session), ("Body", nodes.stock_session)):
@@ -86,7 +83,4 @@ def main():
             rows.append([f"{what}, {name}", alone, *(f"{t:.1f} ({t / alone:.2f}x)" for t in voted)])
     titles = ["", "Soft-NMS alone", "With score voting", "With variance voting"]
     print_table(f"YOLOv8n, linear 0.6, {len(heads)} images, µs", titles, rows)
-
-
-if __name__ == "__main__":
-    main()
+    return []

@@ -9,7 +9,7 @@ import onnxruntime
 from deploy_nms.settings import Settings
 from deploy_nms.signature import Encoding
 from tests.support.nodes import plain_options
-from tests.support.shared import coco_images, letterbox, shared, yolo_input
+from tests.support.shared import images_in, letterbox, shared, yolo_input
 
 DEPLOY = Settings(score_threshold=0.25, max_detections=100)
 EVAL = Settings(score_threshold=0.001, max_detections=300)
@@ -33,14 +33,14 @@ _YOLOV8N_LOGITS = "/model.22/Concat_3_output_0"  # Before the Sigmoid and the bo
 
 
 @cache
-def head_outputs(name, images=None):
+def head_outputs(name, images=None, folder="coco"):
     """The node's inputs for each of the first so many images."""
     model = onnx.load(shared(f"models/{name.partition('/')[0]}.onnx"))
     if name.endswith("/logits"):
         model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info(_YOLOV8N_LOGITS))
     session = onnxruntime.InferenceSession(model.SerializeToString(), plain_options(threads=0))
     detect = {"nanodet_m_416": _nanodet, "yolox_nano": _yolox}.get(name, _yolo)
-    return [detect(session, image) for image in coco_images()[:images]]
+    return [detect(session, image) for image in images_in(folder)[:images]]
 
 
 def batched(images):
@@ -63,18 +63,18 @@ def grid(size, offset):
     return np.array(cells, np.float32)
 
 
-def packed(head, anchors):
-    return {"boxes": head, "scores": head, "objectness": head, "anchors": anchors}
+def packed(head, **others):
+    return {"boxes": head, "scores": head, "objectness": head, **others}
 
 
 def _yolo(session, image):
     (declared,) = session.get_inputs()
     pixels = yolo_input(image).astype(np.float16 if "16" in declared.type else np.float32)
-    return packed(*session.run(None, {declared.name: pixels}), grid(640, 0.5))
+    return packed(*session.run(None, {declared.name: pixels}), anchors=grid(640, 0.5))
 
 
 def _yolox(session, image):
-    return packed(*_run(session, letterbox(image, 416, 114, centred=False)), grid(416, 0))
+    return packed(*_run(session, letterbox(image, 416, 114, centred=False)), anchors=grid(416, 0))
 
 
 def _nanodet(session, image):

@@ -18,8 +18,12 @@ def shared(relative):
     return path
 
 
+def images_in(folder):
+    return sorted(shared(folder).rglob("*.jpg"))
+
+
 def coco_images():
-    return sorted(shared("coco").rglob("*.jpg"))
+    return images_in("coco")
 
 
 def letterbox(path, size, fill, centred=True):

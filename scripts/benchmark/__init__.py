@@ -1,0 +1,5 @@
+import os
+
+os.environ.update(
+    ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", TF_CPP_MIN_LOG_LEVEL="3"
+)
