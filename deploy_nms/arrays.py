@@ -62,10 +62,10 @@ def _on_cpu(
         if classes.dtype.kind not in "biuf":
             raise DeployNmsError(_BAD_CLASSES)
         classes = _exact_ids(classes, classes.astype(np.int32, copy=False))
+    if not len(boxes):
+        boxes = boxes.reshape(0, 4)
     try:
-        return _native.soft_nms(
-            boxes.reshape(-1, 4), scores, classes, settings.soft, settings.thresholds, limit
-        )
+        return _native.soft_nms(boxes, scores, classes, settings.soft, settings.thresholds, limit)
     except ValueError as error:
         raise DeployNmsError(str(error)) from error
 
@@ -87,13 +87,17 @@ def _on_gpu(
 
 def as_array(name: str, values: Any, dtype: type | None) -> NDArray[Any]:
     if hasattr(values, "detach"):  # NumPy has no bfloat16, and cannot read a GPU or a graph.
-        values = (values.float() if values.is_floating_point() else values).numpy(force=True)
+        narrow = values.itemsize < 4 and values.is_floating_point()
+        values = (values.float() if narrow else values).numpy(force=True)
     elif getattr(values, "mask", None) is not None and np.ma.is_masked(values):
         raise DeployNmsError(f"{name} is a masked array. Leave the masked rows out first.")
     try:
-        return np.require(values, dtype, ("C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"))
+        array: NDArray[Any] = np.asarray(
+            values, dtype, order="C"
+        )  # np.require takes a microsecond.
     except (TypeError, ValueError) as error:
         raise DeployNmsError(f"{name} must be an array of numbers: {error}") from error
+    return array if array.flags.aligned else array.copy()
 
 
 def _check_shapes(boxes: Any, scores: Any, classes: Any) -> None:
