@@ -27,6 +27,8 @@ from tests.support.labelled import (
 from tests.support.running import command_fixture  # noqa: F401
 from tests.support.shared import ROOT
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(log_variance|second input)")
+
 IMAGES = 30
 FLAGS = [word for name, values in SMALL.items() for word in (f"--{name}", values)]
 
@@ -134,7 +136,9 @@ def test_the_json_holds_the_result(tuned, scenes):
 
 
 def test_an_interval_that_includes_zero_says_so_and_keeps_hard_nms(scenes):
-    result = tune(scenes, hard="0.99", linear="0.99", gaussian="none", votes="none")
+    result = tune(
+        scenes, hard="0.7", linear="0.7", gaussian="none", metric="f1", min_score=0.5, votes="none"
+    )
     assert "Soft-NMS: the interval includes zero" in str(result)
     assert result.patch_options["soft"] == "none"
     assert any("at an end of those that were tried" in notice for notice in result.notices)

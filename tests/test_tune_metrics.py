@@ -175,7 +175,7 @@ def test_the_interval_is_paired_and_seeded(dataset):
 
 
 def test_every_fold_gets_its_share_of_the_images_with_objects():
-    objects = [np.zeros(number % 10 == 0, int) for number in range(100)]
+    objects = [[0] * (number % 10 == 0) for number in range(100)]
     folds = assign_folds(objects, np.random.default_rng(0))
     assert np.bincount(folds).tolist() == [20] * FOLDS
     assert np.bincount(folds[::10]).tolist() == [2] * FOLDS
@@ -192,7 +192,7 @@ def ladder(dataset):
 
 @pytest.mark.parametrize(
     ("wanted", "threshold", "precision", "recall"),
-    [(None, 0.45, 75, 75), (0.9, 0.65, 100, 50), (0.7, 0.45, 75, 75), (0.5, 0.01, 50, 100)],
+    [(None, 0.45, 75, 75), (0.9, 0.65, 100, 50), (0.7, 0.45, 75, 75), (0.5, 0.05, 50, 100)],
 )
 def test_the_threshold_lies_between_the_scores(ladder, wanted, threshold, precision, recall):
     point = recommend_threshold(ladder.outcomes(0), 0.001, wanted)

@@ -39,7 +39,9 @@ def assert_sweep_is_exact(model, paths, folder, vote="score", low=0.001, high=0.
         for seen, result in zip(swept[threshold], results, strict=True):
             for name in ("boxes", "scores", "classes"):
                 ours = np.split(getattr(seen, name), np.cumsum(seen.counts))[place]
-                np.testing.assert_array_equal(ours, getattr(result.detections, name))
+                # The kernel sums a box's voters in another order when it has many boxes to move.
+                slack = 1e-6 * max(seen.size) if name == "boxes" and choices[place].voting else 0
+                np.testing.assert_allclose(ours, getattr(result.detections, name), 0, slack)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +96,9 @@ def test_a_fixed_batch_that_the_images_do_not_fill(scenes, tmp_path):
 def test_a_model_with_nms_inside(tmp_path, op_type, options):
     onnx.save(with_nms(op_type, **options), tmp_path / "own.onnx")
     paths = [picture(tmp_path / f"{n}.png", box) for n, box in enumerate([BLOCK, None, BLOCK])]
-    assert_sweep_is_exact(tmp_path / "own.onnx", paths, tmp_path, family="ultralytics")
+    assert_sweep_is_exact(
+        tmp_path / "own.onnx", paths, tmp_path, family="ultralytics", max_detections=5
+    )
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolov8n with NMS", "faster_rcnn"])
@@ -110,7 +114,7 @@ def test_exports(tmp_path, name):
 
 
 def test_a_head_that_is_unclear_gets_tunes_own_commands(scenes, tmp_path):
-    onnx.save(passthrough(output=[1, 2100, 85]), tmp_path / "a.onnx")
+    onnx.save(passthrough(output="1,2100,85"), tmp_path / "a.onnx")
     root = scenes[0].parents[2]
     with pytest.raises(deploy_nms.DeployNmsError, match="Choose one") as refusal:
         deploy_nms.tune(tmp_path / "a.onnx", root / "images", root / "labels", hard=[0.5, 0.6])
@@ -120,6 +124,7 @@ def test_a_head_that_is_unclear_gets_tunes_own_commands(scenes, tmp_path):
     assert "--target" not in words
 
 
+@pytest.mark.filterwarnings("ignore:.*log_variance")
 def test_a_fused_model_is_not_swept(scenes, tmp_path):
     onnx.save(deploy_nms.fuse([DETECTOR] * 2), tmp_path / "a.onnx")
     root = scenes[0].parents[2]

@@ -78,7 +78,8 @@ def test_it_has_the_figures_charts_groups_and_pictures(made):
     assert sum("AP against the" in chart for chart in charts) == 3 * is_sweep
     assert sum(text.startswith(("Crowded: ", "Sparse: ")) for text in page.texts) == 2
     assert len(page.all("svg")) == len(page.all("image")) * (1 + is_sweep) > 0
-    assert {"hit", "missed"} <= {box["class"] for box in page.all("rect")}
+    assert {"hit", "missed"} <= {box["class"].split()[0] for box in page.all("rect")}
+    assert {box["class"].endswith("common") for box in page.all("rect")} == {False, is_sweep}
 
 
 def test_losses_are_shown_beside_gains():

@@ -82,6 +82,13 @@ class Feeder:
         constants: Mapping[str, NDArray[Any]] | None = None,
     ) -> "Feeder":
         inputs = [input_of(value) for value in model.graph.inputs if not value.is_initializer()]
+        # A replaced NMS's threshold can stay behind as an input that nothing reads.
+        unread = {value.name for value in model.graph.inputs if not value.uses()}
+        constants = {
+            one.name: np.zeros([1] * len(one.shape), one.dtype)
+            for one in inputs
+            if one.name in unread and one.shape in ((), (1,), (None,))
+        } | dict(constants or {})
         preprocessing = less_own_scaling(model.graph, preprocessing)
         # Ultralytics records the size that it exported at.
         size = re.fullmatch(r"\[(\d{1,4}), ?(\d{1,4})\]", model.metadata_props.get("imgsz", ""))

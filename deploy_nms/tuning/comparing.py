@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 
@@ -81,13 +82,8 @@ class CrossValidation:
         steps = list(np.ndindex(len(picks), SPLITS))
         for place, split in tracked(steps, len(steps), "Resampling", self._progress):
             scores[place, split] = self._held_out(picks[place], self.folds[split], images, weights)
-        means, tail = scores.mean(axis=1), (100 - CONFIDENCE) / 2
-        # Rounded, so that the order of a sum cannot pass for a gain. Adding 0 drops the sign of 0.
-        gains = [
-            Gain(float(gain[0]), *np.nanpercentile(gain[1:], [tail, 100 - tail]).tolist())
-            for gain in (means[1:] - means[0]).round(8) + 0
-        ]
-        return means[:, 0].tolist(), gains
+        means = scores.mean(axis=1)
+        return means[:, 0].tolist(), [_gain(other - means[0]) for other in means[1:]]
 
     def _held_out(
         self, picks: Integers, folds: Integers, images: Sequence[int], weights: Doubles
@@ -99,6 +95,19 @@ class CrossValidation:
         places = self._thresholds[picks[folds], folds][images, None]
         hits, false = (np.take_along_axis(table, places, axis=1) for table in outcomes.counts[:2])
         return Counts(hits, false, outcomes.counts.objects).weighted(weights).f1[:, 0]
+
+
+def _gain(differences: Doubles) -> Gain:
+    """From the difference on the images as they are, and then on each resample.
+
+    The resamples give only the spread. They have fewer distinct objects of each class, which can
+    shift a gain in AP by half its size, and their percentiles with it.
+    """
+    # Rounded, so that the order of a sum cannot pass for a gain. Adding 0 drops the sign of 0.
+    differences = differences.round(8) + 0
+    reach = NormalDist().inv_cdf(0.5 + CONFIDENCE / 200) * float(np.nanstd(differences[1:]))
+    value = float(differences[0])
+    return Gain(value, value - reach, value + reach)
 
 
 def _first_best(scores: Doubles) -> Integers:

@@ -3,11 +3,12 @@
 import base64
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from faster_coco_eval.core import mask
 from PIL import Image
 
 from deploy_nms.images.reading import read_image
@@ -17,6 +18,7 @@ from deploy_nms.tuning.matching import IOUS, Matched, Seen, Truth, match
 
 SHOWN = 6
 _SIDE = 900
+_SAME_IOU = 0.97
 
 
 class Box(NamedTuple):
@@ -24,6 +26,7 @@ class Box(NamedTuple):
     sides: list[float]  # Left, top, width and height.
     name: str
     score: float | None
+    is_common: bool = False  # Whether the other panel has it too, or nearly.
 
     @property
     def area(self) -> float:
@@ -80,11 +83,21 @@ def example(dataset: Dataset, image: int, seen: Seen, titles: Sequence[str]) -> 
         _panel(title, truth, matched, slice(*matched.starts[n : n + 2]), dataset.classes.names)
         for n, title in enumerate(titles)
     ]
+    if len(panels) == 2:
+        panels = [_with_common(one, other) for one, other in (panels, panels[::-1])]
     picture, content = Image.fromarray(read_image(seen.path)), io.BytesIO()
     picture.thumbnail((_SIDE, _SIDE))
     picture.save(content, "JPEG", quality=80)
     address = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
     return Example(seen.path, seen.size, address, panels)
+
+
+def _with_common(panel: Panel, other: Panel) -> Panel:
+    def is_common(box: Box) -> bool:
+        alike = [one.sides for one in other.boxes if (one.kind, one.name) == (box.kind, box.name)]
+        return bool(alike and np.max(mask.iou([box.sides], alike, [0] * len(alike))) >= _SAME_IOU)
+
+    return replace(panel, boxes=[box._replace(is_common=is_common(box)) for box in panel.boxes])
 
 
 def _panel(title: str, truth: Truth, matched: Matched, rows: slice, names: Sequence[str]) -> Panel:

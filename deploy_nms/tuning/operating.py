@@ -32,7 +32,8 @@ def point_at(outcomes: Outcomes, place: int, lowest: float) -> OperatingPoint:
 def best_place(values: Doubles) -> int:
     """Of thresholds that tie, the middle one leaves the most room on other images."""
     tied = np.flatnonzero(values == np.nanmax(values))
-    return int(tied[len(tied) // 2])
+    middle = THRESHOLDS[tied[[0, -1]]].mean() + 1e-6  # The higher of two.
+    return int(tied[np.abs(THRESHOLDS[tied] - middle).argmin()])
 
 
 def recommend_threshold(
