@@ -15,7 +15,7 @@ from deploy_nms.settings import Settings
 from deploy_nms.signature import Encoding
 from tests.support import backends
 from tests.support.heads import DEPLOY, ENCODINGS, EVAL, batched, head_outputs
-from tests.support.nodes import assert_same_bits, run_native, stock_session
+from tests.support.nodes import assert_same_bits, plain_options, run_native, stock_session
 from tests.support.peers import onnx_nms_feeds, onnx_nms_model
 from tests.support.problems import AWKWARD, METHODS, awkward_problem, crowd, flat_inputs, problems
 from tests.support.replay import assert_follows_contract
@@ -57,6 +57,23 @@ def test_real_heads(request, backend, soft, model):
         assert_same_bits(outputs, run_native(inputs, settings, encoding))
         assert outputs["num_dets"].sum() > 0
     assert (decayed > 0) == (soft != "none")
+
+
+@pytest.mark.parametrize("layout", ["anchors_first", "channels_first"])
+@pytest.mark.parametrize(("anchors", "classes"), [(9001, 81), (150_001, 3)])
+@pytest.mark.parametrize("best_class", [False, True])
+def test_threads_that_share_one_image_miss_nothing(layout, anchors, classes, best_class):
+    rng = np.random.default_rng(0)
+    scores = np.zeros((anchors, classes))
+    chosen = [0, scores.size - 1, *rng.choice(scores.size, 200)]
+    scores.flat[chosen] = rng.uniform(0.5, 1, len(chosen))
+    inputs = flat_inputs(crowd(rng, anchors, objects=500, extent=5000), scores)
+    if layout == "channels_first":
+        inputs["scores"] = inputs["scores"].swapaxes(1, 2).copy()
+    problem = inputs, Settings(best_class=best_class), Encoding(score_layout=layout)
+    outputs = run_native(*problem, options=plain_options(threads=3))
+    assert outputs["num_dets"] > 150
+    assert_follows_contract(outputs, *problem)
 
 
 @pytest.mark.parametrize("backend", NATIVE)

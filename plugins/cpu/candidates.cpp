@@ -1,11 +1,22 @@
 #include "cpu/candidates.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/attributes.h"
 #include "cpu/distributions.h"
 
 namespace deploy_nms::cpu {
+
+namespace {
+
+int64_t groups_worth_a_thread(const Grouping& grouping) {
+  constexpr int64_t kScores = 1 << 17;
+  const int64_t unit = grouping.stretches ? int64_t{kStreams} * grouping.stretches_per_class : 64;
+  return (kScores / (unit * std::max(grouping.longest, 1)) + 1) * unit;
+}
+
+}  // namespace
 
 Decay checked_decay(const Problem& problem) {
   const Decay decay(problem);
@@ -15,13 +26,30 @@ Decay checked_decay(const Problem& problem) {
       "to 1, and a finite sigma above 0");
 }
 
-ScannedGroups::ScannedGroups(const Head& head, const Grouping& grouping, const Routines& routines,
+ScannedGroups::ScannedGroups(const Head& head, const Grouping& grouping, const Processor& processor,
                              float lowest)
     : head_(head),
       grouping_(grouping),
-      routines_(routines),
-      groups_(new BoundedGroup[grouping.count]),
-      size_(routines.scan(head, grouping, lowest, groups_.get())) {}
+      routines_(processor.routines),
+      groups_(new BoundedGroup[grouping.count]) {
+  if (grouping.count == 0) return;
+  const auto scan = [&](Range range) {
+    return routines_.scan(head, grouping, range, lowest, groups_.get() + range.first);
+  };
+  const int64_t step = groups_worth_a_thread(grouping);
+  if (!processor.threads || grouping.count < 2 * step) {
+    size_ = scan({0, grouping.count});
+    return;
+  }
+  std::vector<int32_t> found((grouping.count - 1) / step + 1);
+  processor.threads(found.size(), [&](size_t part) {
+    const int64_t first = part * step, end = std::min<int64_t>(first + step, grouping.count);
+    found[part] = scan({static_cast<int32_t>(first), static_cast<int32_t>(end)});
+  });
+  for (size_t part = 0; part < found.size(); size_ += found[part++]) {
+    std::memmove(&groups_[size_], &groups_[part * step], found[part] * sizeof(BoundedGroup));
+  }
+}
 
 std::vector<Key> ScannedGroups::open(float lowest) const {
   std::vector<Key> keys;

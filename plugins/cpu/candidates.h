@@ -19,10 +19,23 @@ struct Candidate {
 // Throws Error on thresholds out of range.
 Decay checked_decay(const Problem& problem);
 
+// Calls a task with each number below a count, on whatever threads the runtime lends.
+using Threads = std::function<void(size_t count, const std::function<void(size_t)>& task)>;
+
+// What an image is worked on with.
+struct Processor {
+  Processor(const Routines& routines, Threads threads = {})
+      : routines(routines), threads(std::move(threads)) {}
+
+  const Routines& routines;
+  const Threads threads;  // Empty where there are none to spare.
+};
+
 // The groups that can hold a score of at least `lowest`, found in one pass.
 class ScannedGroups {
  public:
-  ScannedGroups(const Head& head, const Grouping& grouping, const Routines& routines, float lowest);
+  ScannedGroups(const Head& head, const Grouping& grouping, const Processor& processor,
+                float lowest);
 
   int32_t size() const { return size_; }
   float bound(int32_t i) const { return groups_[i].bound; }
@@ -35,7 +48,7 @@ class ScannedGroups {
   const Grouping grouping_;
   const Routines& routines_;
   const std::unique_ptr<BoundedGroup[]> groups_;
-  const int32_t size_;
+  int32_t size_ = 0;
 };
 
 // Keeps the order of `keys`.

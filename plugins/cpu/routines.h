@@ -5,6 +5,13 @@
 
 namespace deploy_nms::cpu {
 
+struct Range {
+  int32_t first, end;
+};
+
+// Classes that are read at once. From main memory, that is nearly twice as fast as one at a time.
+constexpr int32_t kStreams = 4;
+
 struct BoundedGroup {
   float bound;
   int32_t index;
@@ -32,8 +39,9 @@ constexpr int32_t kMeasuredTogether = 4;  // Their sides fill the widest vector.
 struct Routines {
   const char* name;
   int32_t lanes;
-  // Lists the groups whose bound is at least `lowest`, and returns how many.
-  int32_t (*scan)(const Head&, const Grouping&, float lowest, BoundedGroup* found);
+  // Lists the groups whose bound is at least `lowest`, and returns how many. The range is of whole
+  // classes, if the groups are stretches.
+  int32_t (*scan)(const Head&, const Grouping&, Range groups, float lowest, BoundedGroup* found);
   // Lists the group's finite scores of at least `floor`, and returns how many.
   int32_t (*open)(const Head&, const Group&, float floor, Key* found);
   // The moments of the four distributions that start at each of `firsts`. `count` is a multiple of

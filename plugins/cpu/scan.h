@@ -49,14 +49,16 @@ NMS_INLINE Floats highest_by_lane(const Plane& plane, int32_t position, int32_t 
   return larger(even, odd);
 }
 
-// Classes that are read at once. From main memory, that is nearly twice as fast as one at a time.
-constexpr int32_t kStreams = 4;
-
 template <bool kHalf>
 class Scan {
  public:
-  Scan(const Head& head, const Grouping& grouping, float lowest, BoundedGroup* found)
-      : head_(head), grouping_(grouping), plane_(head.scores), lowest_(lowest), found_(found) {}
+  Scan(const Head& head, const Grouping& grouping, Range range, float lowest, BoundedGroup* found)
+      : head_(head),
+        grouping_(grouping),
+        range_(range),
+        plane_(head.scores),
+        lowest_(lowest),
+        found_(found) {}
 
   int32_t run() {
     if (grouping_.stretches) {
@@ -66,7 +68,7 @@ class Scan {
     } else if (grouping_.columns >= kLanes) {
       long_rows();
     } else {
-      gathered_rows(0);
+      gathered_rows(range_.first);
     }
     return count_;
   }
@@ -74,9 +76,10 @@ class Scan {
  private:
   void stretches() {
     const float cutoff = raw_cutoff();
-    int32_t i = 0;
-    for (; grouping_.columns - i >= kStreams; i += kStreams) stretches<kStreams>(i, cutoff);
-    for (; i < grouping_.columns; ++i) stretches<1>(i, cutoff);
+    const int32_t end = range_.end / grouping_.stretches_per_class;
+    int32_t i = range_.first / grouping_.stretches_per_class;
+    for (; end - i >= kStreams; i += kStreams) stretches<kStreams>(i, cutoff);
+    for (; i < end; ++i) stretches<1>(i, cutoff);
   }
 
   // Stretches that pass are noted with no branch, and measured while still in the cache.
@@ -135,8 +138,8 @@ class Scan {
   void rows_across_channels() {
     constexpr int32_t kTile = 4096;
     float highest[kTile];
-    const int32_t whole = grouping_.count / kLanes * kLanes;
-    for (int32_t first = 0, size; first < whole; first += size) {
+    const int32_t whole = range_.end - (range_.end - range_.first) % kLanes;
+    for (int32_t first = range_.first, size; first < whole; first += size) {
       size = smaller(whole - first, kTile);
       for (int32_t i = 0; i < size; ++i) highest[i] = -INFINITY;
       for (int32_t column = 0; column < grouping_.columns; column += kStreams) {
@@ -160,7 +163,7 @@ class Scan {
   }
 
   void long_rows() {
-    record_rows(0, grouping_.count, [&](int32_t first, uint32_t lanes) {
+    record_rows(range_.first, range_.end, [&](int32_t first, uint32_t lanes) {
       Floats highest{};
       for (; lanes; lanes &= lanes - 1) {
         const int lane = __builtin_ctz(lanes);
@@ -173,11 +176,11 @@ class Scan {
   }
 
   void gathered_rows(int32_t from) {
-    record_rows(from, grouping_.count, [&](int32_t first, uint32_t) {
+    record_rows(from, range_.end, [&](int32_t first, uint32_t) {
       Floats highest = splat<Floats>(-INFINITY);
       for (int32_t i = 0; i < grouping_.columns; ++i) {
-        highest = larger(channel_of(plane_, grouping_.first_column + i, first, grouping_.count - 1),
-                         highest);
+        highest =
+            larger(channel_of(plane_, grouping_.first_column + i, first, range_.end - 1), highest);
       }
       return highest;
     });
@@ -215,15 +218,17 @@ class Scan {
 
   const Head& head_;
   const Grouping grouping_;
+  const Range range_;
   const Plane plane_;
   const float lowest_;
   BoundedGroup* const found_;
   int32_t count_ = 0;
 };
 
-int32_t scan(const Head& head, const Grouping& grouping, float lowest, BoundedGroup* found) {
-  return head.scores.half ? Scan<true>(head, grouping, lowest, found).run()
-                          : Scan<false>(head, grouping, lowest, found).run();
+int32_t scan(const Head& head, const Grouping& grouping, Range range, float lowest,
+             BoundedGroup* found) {
+  return head.scores.half ? Scan<true>(head, grouping, range, lowest, found).run()
+                          : Scan<false>(head, grouping, range, lowest, found).run();
 }
 
 }  // namespace

@@ -4,10 +4,10 @@
 
 namespace deploy_nms::cpu {
 
-std::vector<Candidate> select(const Head& head, const Routines& routines) {
+std::vector<Candidate> select(const Head& head, const Processor& processor) {
   const Decay decay = checked_decay(head.problem);
-  Tiers tiers(head, routines, decay.lowest_score);
-  Pool pool(routines, decay);
+  Tiers tiers(head, processor, decay.lowest_score);
+  Pool pool(processor.routines, decay);
   std::vector<Candidate> picks;
   int32_t picks_left = head.problem.max_detections;
   picks.reserve(smaller(picks_left, 512));
@@ -20,11 +20,11 @@ std::vector<Candidate> select(const Head& head, const Routines& routines) {
   return picks;
 }
 
-void detect(const Problem& problem, int32_t image, const Routines& routines,
+void detect(const Problem& problem, int32_t image, const Processor& processor,
             const Outputs& outputs) {
   const Head head(problem, image);
   int32_t row = 0;
-  for (const Candidate& pick : select(head, routines)) {
+  for (const Candidate& pick : select(head, processor)) {
     head.write_row(outputs, row++, pick.key, pick.box);
   }
   outputs.counts[image] = row;

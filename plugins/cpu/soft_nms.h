@@ -9,10 +9,10 @@
 namespace deploy_nms::cpu {
 
 // The picks in order, each with its decayed score. Throws Error on thresholds out of range.
-std::vector<Candidate> select(const Head& head, const Routines& routines);
+std::vector<Candidate> select(const Head& head, const Processor& processor);
 
 // Writes the image's part of each output, padding included.
-void detect(const Problem& problem, int32_t image, const Routines& routines,
+void detect(const Problem& problem, int32_t image, const Processor& processor,
             const Outputs& outputs);
 
 }  // namespace deploy_nms::cpu

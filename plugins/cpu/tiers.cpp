@@ -30,11 +30,11 @@ Key floor_for(Quota quota, int32_t count, ValueAt value_at, Key low) {
 
 }  // namespace
 
-Tiers::Tiers(const Head& head, const Routines& routines, float lowest_score)
+Tiers::Tiers(const Head& head, const Processor& processor, float lowest_score)
     : head_(head),
-      routines_(routines),
+      routines_(processor.routines),
       lowest_score_(lowest_score),
-      groups_(head, Grouping(head.problem), routines, lowest_score),
+      groups_(head, Grouping(head.problem), processor, lowest_score),
       budget_(head.problem),
       room_(head.problem.max_candidates) {}
 

@@ -10,7 +10,7 @@ namespace deploy_nms::cpu {
 
 class Tiers {
  public:
-  Tiers(const Head& head, const Routines& routines, float lowest_score);
+  Tiers(const Head& head, const Processor& processor, float lowest_score);
 
   // Every candidate whose original key is at least this has been returned.
   Key floor() const { return floor_; }

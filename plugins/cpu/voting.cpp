@@ -41,18 +41,18 @@ std::vector<Election> call_elections(const Head& head, const Routines& routines)
 }
 
 // The candidates of these classes, and perhaps others.
-std::vector<Candidate> find_voters(const Head& head, const Routines& routines, float lowest,
+std::vector<Candidate> find_voters(const Head& head, const Processor& processor, float lowest,
                                    const ByClass& classes) {
   const auto append = [](auto& all, const auto& more) {
     all.insert(all.end(), more.begin(), more.end());
   };
   if (head.problem.max_candidates != INT32_MAX) {
     std::vector<Candidate> voters;
-    for (Tiers tiers(head, routines, lowest); !tiers.exhausted();) append(voters, tiers.next());
+    for (Tiers tiers(head, processor, lowest); !tiers.exhausted();) append(voters, tiers.next());
     return voters;
   }
   const auto search = [&](const Grouping& grouping) {
-    return ScannedGroups(head, grouping, routines, lowest).open(lowest);
+    return ScannedGroups(head, grouping, processor, lowest).open(lowest);
   };
   const Grouping everything(head.problem);
   std::vector<Key> keys;
@@ -63,7 +63,7 @@ std::vector<Candidate> find_voters(const Head& head, const Routines& routines, f
     keys = search(everything);
     keep_if(keys, [&](Key key) { return classes.count(head.class_of(id_of(key))); });
   }
-  return with_finite_boxes(head, routines, keys);
+  return with_finite_boxes(head, processor.routines, keys);
 }
 
 std::vector<Sides> precisions_of(const Head& head, const Routines& routines,
@@ -131,24 +131,25 @@ class Count {
 
 }  // namespace
 
-void vote(const Problem& problem, int32_t image, const Routines& routines, const Outputs& outputs) {
+void vote(const Problem& problem, int32_t image, const Processor& processor,
+          const Outputs& outputs) {
   const Decay decay = checked_decay(problem);
   if (!has_valid_sigma(problem.voting)) throw Error("input vote_sigma must be finite and above 0");
   const Head head(problem, image);
-  std::vector<Election> elections = call_elections(head, routines);
+  std::vector<Election> elections = call_elections(head, processor.routines);
   const int32_t rows = static_cast<int32_t>(elections.size());
   ByClass classes;
   for (int32_t row = 0; row < rows; ++row) {
     if (elections[row].held) classes[elections[row].pick_class].elections.push_back(row);
   }
   if (!classes.empty()) {
-    const std::vector<Candidate> voters = find_voters(head, routines, decay.lowest_score, classes);
+    const std::vector<Candidate> voters = find_voters(head, processor, decay.lowest_score, classes);
     for (size_t i = 0; i < voters.size(); ++i) {
       const auto found = classes.find(head.class_of(id_of(voters[i].key)));
       if (found == classes.end()) continue;
       found->second.voters.push_back(Spot::of(voters[i].box, i));
     }
-    Count count(voters, precisions_of(head, routines, voters));
+    Count count(voters, precisions_of(head, processor.routines, voters));
     for (auto& entry : classes) count.run(entry.second, elections);
   }
   for (int32_t row = 0; row < problem.max_detections; ++row) {

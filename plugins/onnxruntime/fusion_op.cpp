@@ -47,7 +47,7 @@ class FusionKernel : public Kernel {
                       static_cast<float*>(output(context, 1, {batch, limit, 4})),
                       static_cast<float*>(output(context, 2, {batch, limit})),
                       static_cast<int32_t*>(output(context, 3, {batch, limit}))};
-    for_each_image(api, context, batch, [&](size_t image) {
+    in_parallel(api, context, batch, [&](size_t image) {
       const size_t start = image * count;
       std::vector<fusion::Fused> fused =
           fusion::fuse({static_cast<int32_t>(count), boxes + 4 * start, scores + start,

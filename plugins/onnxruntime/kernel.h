@@ -31,22 +31,22 @@ class Kernel {
   void* data_of(const Value* value) const;
 };
 
-// Calls `task(image)` for each image, on the session's threads.
+// Calls `task(index)` for each index below `count`, on the session's threads.
 template <class Task>
-void for_each_image(const Api& api, Context* context, size_t batch, const Task& task) {
+void in_parallel(const Api& api, Context* context, size_t count, const Task& task) {
   // An exception must not unwind through the thread pool.
-  std::vector<std::exception_ptr> failures(batch);
-  auto caught = [&](size_t image) {
+  std::vector<std::exception_ptr> failures(count);
+  auto caught = [&](size_t index) {
     try {
-      task(image);
+      task(index);
     } catch (...) {
-      failures[image] = std::current_exception();
+      failures[index] = std::current_exception();
     }
   };
-  const auto call = [](void* state, size_t image) {
-    (*static_cast<decltype(caught)*>(state))(image);
+  const auto call = [](void* state, size_t index) {
+    (*static_cast<decltype(caught)*>(state))(index);
   };
-  check(api, api.KernelContext_ParallelFor(context, call, batch, 0, &caught));
+  check(api, api.KernelContext_ParallelFor(context, call, count, 0, &caught));
   for (const std::exception_ptr& failure : failures) {
     if (failure) std::rethrow_exception(failure);
   }

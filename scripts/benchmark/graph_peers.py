@@ -16,11 +16,11 @@ from tests.support import nodes
 from tests.support.peers import onnx_nms_feeds, onnx_nms_model
 
 
-def onnxruntime_nms_alone(example, settings, encoding):
+def onnxruntime_nms_alone(example, settings, encoding, threads=1):
     """Given decoded boxes and final scores in the layout it wants, which is not timed."""
     model = onnx_nms_model()
     names = as_in_a_detector(model, onnx_nms_feeds(example, settings, encoding))
-    session = nodes.stock_session(model)
+    session = nodes.stock_session(model, nodes.plain_options(threads))
 
     def prepare(head):
         feeds = onnx_nms_feeds(head, settings, encoding)

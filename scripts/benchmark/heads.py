@@ -47,6 +47,16 @@ def _yolov8n_contenders(example, settings, encoding):
     }
 
 
+def _on_two_threads(load):
+    """One after the other, since an idle session's threads go on spinning."""
+    for name, make in (("Gaussian", ours.op), (NMS_ALONE, graph_peers.onnxruntime_nms_alone)):
+        times = [
+            mean_of_medians(load.heads, {name: make(load.heads[0], each, load.encoding, threads=2)})
+            for each in load.settings.values()
+        ]
+        yield [f"{name}, two threads", *(column[name] for column in times)]
+
+
 def yolov8n(options):
     load = workloads.yolov8n(options.images)
     times = {
@@ -55,6 +65,7 @@ def yolov8n(options):
     }
     title = f"{load.name}, {len(load.heads)} images"
     rows = [[name, *(column[name] for column in times.values())] for name in times["deploy"]]
+    rows += _on_two_threads(load)
     print_table(f"{title}, µs", ["", *times], rows)
     if options.plot:
         shown = [*METHODS.values(), READ, NMS_ALONE, *list(peers.PEERS)[1:]]

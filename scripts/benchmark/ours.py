@@ -25,11 +25,14 @@ def as_in_a_detector(model, feeds):
     return names
 
 
-def op(example, settings, encoding, isa=""):
+def op(example, settings, encoding, isa="", threads=1):
     """`isa` is an instruction set, or "body" for the function body with no library."""
     call = nodes.Call.soft_nms(example, settings, encoding)
     model = call.model(soft_nms_function(settings, encoding, 13))
     model.graph.output.pop()  # `patch` leaves det_indices out.
     names = as_in_a_detector(model, call.feeds)
-    session = nodes.stock_session(model) if isa == "body" else nodes.native_session(model, isa)
+    if isa == "body":
+        session = nodes.stock_session(model)
+    else:
+        session = nodes.native_session(model, isa, options=nodes.plain_options(threads))
     return lambda head: partial(session.run, None, {name: head[name] for name in names})
