@@ -13,6 +13,8 @@ from deploy_nms.settings import Settings
 from deploy_nms.signature import DOMAIN, OP_TYPE, OUTPUTS, Encoding, node_attributes
 from deploy_nms.surgery.targets import read_attributes, retarget
 from tests.support.detectors import A, B, emitted, run
+from tests.test_oldest_onnxruntime import OLDEST
+from tests.test_oldest_onnxruntime import run as run_oldest  # noqa: F401 (a fixture)
 
 SETTINGS = Settings(score_threshold=0.05, max_detections=8)
 PLAIN = Encoding()
@@ -240,3 +242,35 @@ def test_attributes_of_another_release_are_refused(name, value, message):
         node.attributes.add(attribute)
     with pytest.raises(DeployNmsError, match=message):
         read_attributes(node)
+
+
+@both_forms
+@pytest.mark.parametrize("soft", ["gaussian", "linear", "none"])
+def test_a_low_pick_that_is_settled_early_displaces_no_higher_one(soft, static):
+    # Each box of the chain waits for the one before it. The lone ones are settled in one turn.
+    chain = [[10 * step, 0, 10 * step + 40, 10] for step in range(12)]
+    lone = [[100 * step, 50, 100 * step + 9, 59] for step in range(12)]
+    settings = replace(SETTINGS, soft=soft, sigma=5, max_detections=10)
+    feeds = one_class(chain + lone, [*np.linspace(0.9, 0.8, 12), *[0.1] * 12], settings)
+    assert_as_reference(run(build(feeds, settings, static=static), feeds), feeds, settings)
+
+
+@both_forms
+def test_candidates_beyond_the_first_try_count_in_any_image(static):
+    settings = Settings("linear", score_threshold=0.05, max_detections=2)
+    feeds = crowd(settings, anchors=4000, classes=1)
+    feeds["boxes"][1], feeds["scores"][1] = A, 0.9
+    feeds["boxes"][1, 0], feeds["scores"][1, 0] = [100, 0, 140, 10], 0.5
+    outputs = run(build(feeds, settings, static=static), feeds)
+    assert emitted(outputs, "det_indices", image=1) == [1, 0]
+    assert_as_reference(outputs, feeds, settings)
+
+
+@pytest.mark.skipif(not OLDEST.exists(), reason="onnxruntime 1.17 is not installed")
+@both_forms
+@pytest.mark.parametrize("shape", [(2, 0), (0, 5)], ids=["no anchors", "no images"])
+def test_empty_channels_first_inputs_on_the_oldest_onnxruntime(shape, static, run_oldest):  # noqa: F811
+    feeds, encoding = crowd(SETTINGS, *shape), Encoding(score_layout="channels_first")
+    feeds["scores"] = feeds["scores"].transpose(0, 2, 1)
+    outputs = run_oldest(build(feeds, encoding=encoding, static=static), feeds, library=False)
+    assert_as_reference(outputs, feeds, encoding=encoding)

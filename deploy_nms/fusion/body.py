@@ -11,8 +11,8 @@ import onnx_ir as ir
 from deploy_nms.fusion.settings import INPUTS, OP_TYPE, OUTPUTS, Fusion
 from deploy_nms.settings import INT32_MAX
 from deploy_nms.surgery.body import FLT_MIN, as_function
-from deploy_nms.surgery.builder import FLOAT, INT32, Builder
-from deploy_nms.surgery.candidates import TENSORRT_TOP_K_LIMIT, ordered, take_boxes
+from deploy_nms.surgery.builder import FLOAT, INT32, INT64, Builder
+from deploy_nms.surgery.candidates import ordered, take_boxes
 from deploy_nms.surgery.overlap import fp16_safe_scale
 
 _ABSENT = -1.0  # In place of a score. Real ones are 0 or more.
@@ -30,7 +30,7 @@ def fusion_function(fusion: Fusion, opset: int) -> ir.Function:
 def fusion_ops(op: Builder, inputs: Sequence[ir.Value], fusion: Fusion) -> list[ir.Value]:
     """Append the body's nodes to `op`, and return the four outputs."""
     boxes, scores, classes, models, weights, thresholds = inputs
-    # One more row, whose box has no area, so that TopK has something to find.
+    # One more row, whose box has no area, so that ArgMax has something to find.
     boxes = op.Pad(boxes, [0, 0, 0, 0, 1, 0])
     scores, classes, models = (op.Pad(x, [0, 0, 0, 1]) for x in (scores, classes, models))
     iou_threshold, skip_threshold = (op.Gather(thresholds, index) for index in range(2))
@@ -77,15 +77,14 @@ def _cluster(
     op: Builder, rows: ir.Value, weighted: ir.Value, classes: ir.Value, iou_threshold: ir.Value
 ) -> ir.Value:
     """Steps 2 and 3: the [B,5+M,N] table of clusters, from that of the rows."""
-    one_each = op.Concat(op.Unsqueeze(op.size(rows, 0), [0]), [1], axis=0)
-    taken = op.Expand(_ABSENT, one_each)
+    taken = op.Expand(_ABSENT, op.per_image(rows))
     column_shape = op.Concat(op.Slice(op.Shape(rows), [0], [2]), [1], axis=0)
 
     def whole(column: ir.Value) -> ir.Value:
         return op.Expand(op.Unsqueeze(column, [1]), column_shape)
 
     def step(_: ir.Value, waiting: ir.Value, table: ir.Value) -> Sequence[ir.Value]:
-        best, pick = op.multi("TopK", 2, waiting, [1])
+        best, pick = _best(op, waiting)
         row = op.GatherElements(rows, whole(pick), axis=2)
         edges, mass, count = _lines(op, row)
 
@@ -99,7 +98,7 @@ def _cluster(
         iou = op.Where(matches, iou, 0.0)
         closest = op.reduce("Max", iou, [1], keep=True)
         # Of equally close clusters, the oldest is the one whose first row scored highest.
-        match = op.multi("TopK", 2, op.Where(op.Equal(iou, closest), weighted, _ABSENT), [1])[1]
+        match = op.ArgMax(op.Where(op.Equal(iou, closest), weighted, _ABSENT), axis=1)
         joins = op.Greater(closest, 0.0)
 
         # Once an image has no rows left, its table stays as it is.
@@ -147,18 +146,35 @@ def _confidence(
     return op.Mul(shares, op.Div(models, op.Max(op.reduce("Sum", counts, [1]), models)))
 
 
-def _highest(op: Builder, scores: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
-    """The `count` highest and their columns, in as many rounds as TensorRT's TopK needs."""
-    last = op.Sub(op.size(scores, 1), 1)
-    rest = op.Pad(scores, [0, 0, 0, count], _ABSENT)
-    found: list[Sequence[ir.Value]] = []
-    for done in range(0, count, TENSORRT_TOP_K_LIMIT):
-        if found:
-            highest, columns = found[-1]
-            rest = op.ScatterElements(rest, columns, op.Min(highest, _ABSENT), axis=1)
-        found.append(op.multi("TopK", 2, rest, [min(count - done, TENSORRT_TOP_K_LIMIT)]))
-    highest, columns = (op.Concat(*parts, axis=1) for parts in zip(*found, strict=True))
-    return highest, op.Min(columns, last)
+def _highest(op: Builder, scores: ir.Value, count: int) -> Sequence[ir.Value]:
+    """The `count` highest and their columns. TopK would be limited in TensorRT."""
+    one_each = op.per_image(scores)
+    first, taken = op.Expand(0, one_each), op.Expand(_ABSENT, one_each)
+
+    def step(
+        rank: ir.Value, rest: ir.Value, highest: ir.Value, columns: ir.Value
+    ) -> Sequence[ir.Value]:
+        best, column = _best(op, rest)
+        row = op.Add(first, rank)
+        return (
+            op.Greater(op.reduce("Max", best, [0, 1]), _ABSENT),
+            op.ScatterElements(rest, column, taken, axis=1),
+            op.ScatterElements(highest, row, best, axis=1),
+            op.ScatterElements(columns, row, column, axis=1),
+        )
+
+    state = {
+        scores: FLOAT,
+        op.Expand(taken, [1, count]): FLOAT,
+        op.Expand(first, [1, count]): INT64,
+    }
+    return op.loop(count, state, step)[1:]
+
+
+def _best(op: Builder, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """[B,1] scores and columns. Unlike its TopK, OpenVINO's ArgMax gives a tie to the first."""
+    column = op.ArgMax(scores, axis=1)
+    return op.GatherElements(scores, column, axis=1), column
 
 
 def _lines(op: Builder, table: ir.Value) -> list[ir.Value]:

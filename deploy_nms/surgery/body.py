@@ -8,12 +8,14 @@ import onnx_ir as ir
 from deploy_nms.settings import Settings
 from deploy_nms.signature import DOMAIN, OP_TYPE, OUTPUTS, Encoding, node_attributes
 from deploy_nms.surgery.builder import FLOAT, INT32, Builder
-from deploy_nms.surgery.candidates import find_candidates, take_boxes
+from deploy_nms.surgery.candidates import Candidates, Pool, take_boxes
 from deploy_nms.surgery.decode import Decoder
+from deploy_nms.surgery.ranking import TENSORRT_TOP_K_LIMIT
 from deploy_nms.surgery.suppress import suppress
 
 MIN_OPSET = 13
 FLT_MIN = 2.0**-126
+_FIRST_TRY = TENSORRT_TOP_K_LIMIT  # Candidates.
 
 
 def soft_nms_function(
@@ -53,18 +55,33 @@ def soft_nms_ops(
     named = dict(zip(encoding.inputs, inputs, strict=True))
     floor, iou_threshold, sigma = read_thresholds(op, named["thresholds"])
     decoder = Decoder(op, named, encoding)
-    found = find_candidates(op, decoder, floor, settings, encoding, static_shapes=static_shapes)
-    picks, scores = suppress(op, found, floor, iou_threshold, sigma, settings)
+    pool = Pool(op, decoder, floor, settings, encoding, static_shapes=static_shapes)
 
-    emitted = op.Greater(scores, floor)
-    ones = op.Cast(emitted, to=INT32)
-    return [
-        op.reduce("Sum", ones, [1], keep=True),
-        op.Where(op.Unsqueeze(emitted, [2]), take_boxes(op, found.boxes, picks), 0.0),
-        op.Where(emitted, scores, 0.0),
-        op.Mul(op.GatherElements(found.classes, picks, axis=1), ones),
-        op.Mul(op.GatherElements(found.anchors, picks, axis=1), ones),
-    ]
+    def detect(found: Candidates, only_if: ir.Value | None = None) -> list[ir.Value]:
+        picks, scores = suppress(op, found, floor, iou_threshold, sigma, settings, only_if)
+        emitted = op.Greater(scores, 0.0)
+        ones = op.Cast(emitted, to=INT32)
+        return [
+            op.reduce("Sum", ones, [1], keep=True),
+            op.Where(op.Unsqueeze(emitted, [2]), take_boxes(op, found.boxes, picks), 0.0),
+            scores,
+            op.Mul(op.GatherElements(found.classes, picks, axis=1), ones),
+            op.Mul(op.GatherElements(found.anchors, picks, axis=1), ones),
+        ]
+
+    limit = settings.max_candidates
+    if limit is not None and limit <= _FIRST_TRY:
+        return detect(pool.highest(limit))
+    # A candidate below the last detection has no say, so the highest few are usually enough.
+    few = pool.highest(_FIRST_TRY)
+    outputs = detect(few)
+    cutoff = op.reduce("Min", few.scores, [1], keep=True)  # 0 if none was left out.
+    last = op.Gather(outputs[2], [settings.max_detections - 1], axis=1)
+    unsure = op.And(op.Greater(cutoff, 0.0), op.Not(op.Greater(last, cutoff)))
+    again = op.any(unsure, [0, 1])
+    typed = dict(zip(outputs, [INT32, FLOAT, FLOAT, INT32, INT32], strict=True))
+    # The inner loop gets the condition too, since a compiler may move it out of the outer one.
+    return [*op.replace_by_loop_if(again, typed, lambda: detect(pool.highest(limit), again))]
 
 
 def read_thresholds(op: Builder, thresholds: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:

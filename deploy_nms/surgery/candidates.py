@@ -7,10 +7,9 @@ import onnx_ir as ir
 
 from deploy_nms.settings import Settings
 from deploy_nms.signature import Encoding
-from deploy_nms.surgery.builder import FLOAT, INT32, INT64, Builder
+from deploy_nms.surgery.builder import FLOAT, INT32, INT64, Builder, Operand
 from deploy_nms.surgery.decode import Decoder
-
-TENSORRT_TOP_K_LIMIT = 3840
+from deploy_nms.surgery.ranking import TENSORRT_TOP_K_LIMIT, highest_in_order, zero_all_but_highest
 
 
 class Candidates(NamedTuple):
@@ -20,50 +19,59 @@ class Candidates(NamedTuple):
     boxes: ir.Value  # [B,M,4], corners ordered
     classes: ir.Value  # [B,M] int32
     anchors: ir.Value  # [B,M] int32
-    cells: ir.Value  # [B,M]: the decoder's row times `width`, plus the column
-    width: ir.Value  # C
-    corners: ir.Value  # The decoder's, of all its rows
+    rows: ir.Value  # [B,M], the decoder's
+    cells: ir.Value  # [B,M]: the row times C, plus the column
 
 
-def find_candidates(
-    op: Builder,
-    decoder: Decoder,
-    floor: ir.Value,
-    settings: Settings,
-    encoding: Encoding,
-    *,
-    static_shapes: bool,
-) -> Candidates:
-    if not static_shapes:
-        decoder.keep_promising(floor)
-    table, corners = decoder.scores(), decoder.corners()
-    chosen = op.Flatten(_is_candidate(op, table, corners, floor, settings, encoding), axis=1)
-    # A cell is row * C + column. Cell A * C, one past the end, fills the empty slots.
-    scores = op.Flatten(table, axis=1)
-    padding = op.size(scores, 1)
-    if static_shapes:
-        scores = _pad(op, op.Where(chosen, scores, 0.0))
-        cells = op.Expand(op.Range(0, op.size(scores, 1), 1), op.Shape(scores))
-    else:
-        cells = _compact(op, chosen, padding)
-        scores = op.GatherElements(_pad(op, scores), cells, axis=1)
+class Pool:
+    """All the candidates, before `max_candidates`."""
 
-    limit = settings.max_candidates
-    if limit is not None and limit > TENSORRT_TOP_K_LIMIT and static_shapes:
-        scores = _zero_all_but_highest(op, scores, limit)
-    elif limit is not None:
-        slots = _highest_slots(op, scores, limit, static_shapes=static_shapes)
-        scores, cells = (op.GatherElements(x, slots, axis=1) for x in (scores, cells))
+    def __init__(
+        self,
+        op: Builder,
+        decoder: Decoder,
+        floor: ir.Value,
+        settings: Settings,
+        encoding: Encoding,
+        *,
+        static_shapes: bool,
+    ) -> None:
+        self._op, self._decoder, self._encoding = op, decoder, encoding
+        self._static_shapes = static_shapes
+        if not static_shapes:
+            decoder.keep_promising(floor)
+        table, self.corners = decoder.scores(), decoder.corners()
+        self.width = op.size(table, 2)  # C
+        chosen = _is_candidate(op, table, self.corners, floor, settings, encoding)
+        # A cell is row * C + column. Cell A * C, one past the end, fills the empty slots.
+        scores, chosen = op.Flatten(table, axis=1), op.Flatten(chosen, axis=1)
+        self._cells = None  # Each slot is its own cell.
+        if static_shapes:
+            self._scores = _pad(op, op.Where(chosen, scores, 0.0))
+        else:
+            self._cells = compact(op, chosen, op.size(scores, 1))
+            self._scores = op.GatherElements(_pad(op, scores), self._cells, axis=1)
 
-    width = op.size(table, 2)
-    rows = op.Div(cells, width)
-    if encoding.has_class_ids:
-        classes = op.GatherElements(_pad(op, decoder.class_ids()), rows, axis=1)
-    else:
-        classes = op.Cast(op.Sub(cells, op.Mul(rows, width)), to=INT32)
-    boxes = take_places(op, corners, cells if encoding.box_layout == "per_class" else rows)
-    boxes = op.Where(op.Unsqueeze(op.Greater(scores, 0.0), [2]), ordered(op, boxes), 0.0)
-    return Candidates(scores, boxes, classes, decoder.anchor_numbers(rows), cells, width, corners)
+    def highest(self, limit: int | None) -> Candidates:
+        op, scores, cells = self._op, self._scores, self._cells
+        if limit is not None and limit > TENSORRT_TOP_K_LIMIT and self._static_shapes:
+            scores = zero_all_but_highest(op, scores, limit)
+        elif limit is not None:
+            slots = highest_in_order(op, scores, limit, static_shapes=self._static_shapes)
+            scores = op.GatherElements(scores, slots, axis=1)
+            cells = slots if cells is None else op.GatherElements(cells, slots, axis=1)
+        if cells is None:
+            cells = op.Expand(op.Range(0, op.size(scores, 1), 1), op.Shape(scores))
+
+        rows = _quotient(op, cells, self.width)
+        if self._encoding.has_class_ids:
+            classes = op.GatherElements(_pad(op, self._decoder.class_ids()), rows, axis=1)
+        else:
+            classes = op.Cast(op.Sub(cells, op.Mul(rows, self.width)), to=INT32)
+        places = cells if self._encoding.box_layout == "per_class" else rows
+        boxes = ordered(op, take_places(op, self.corners, places))
+        boxes = op.Where(op.Unsqueeze(op.Greater(scores, 0.0), [2]), boxes, 0.0)
+        return Candidates(scores, boxes, classes, self._decoder.anchor_numbers(rows), rows, cells)
 
 
 def take_boxes(op: Builder, boxes: ir.Value, slots: ir.Value) -> ir.Value:
@@ -90,41 +98,17 @@ def _is_candidate(
     return op.And(chosen, op.Equal(finite_sides, 4.0))
 
 
-def _compact(op: Builder, chosen: ir.Value, padding: ir.Value) -> ir.Value:
+def compact(op: Builder, chosen: ir.Value, padding: Operand) -> ir.Value:
     """Each image's chosen cells, filled up to one more than the fullest image has."""
     _, found = op.halves(op.NonZero(chosen), 0, 1)
     found = op.Concat(op.Squeeze(found, [0]), op.Unsqueeze(padding, [0]), axis=0)
-    counts = op.Cast(op.reduce("Sum", op.Cast(chosen, to=INT32), [1]), to=INT64)
+    counts = op.Cast(op.count(chosen, [1]), to=INT64)
     most = op.reduce("Max", op.Concat(counts, [0], axis=0), [0])
     slots = op.Range(0, op.Add(most, 1), 1)
     starts = op.Unsqueeze(op.CumSum(counts, 0, exclusive=1), [1])
     filled = op.Less(slots, op.Unsqueeze(counts, [1]))
-    return op.Gather(found, op.Where(filled, op.Add(starts, slots), op.Sub(op.size(found, 0), 1)))
-
-
-def _highest_slots(op: Builder, scores: ir.Value, limit: int, *, static_shapes: bool) -> ir.Value:
-    """The slots of the highest scores, back in slot order, since that order breaks ties."""
-    size = op.size(scores, 1)
-    count = [limit] if static_shapes else op.Min(size, [limit])
-    _, slots = op.multi("TopK", 2, _pad(op, scores, limit) if static_shapes else scores, count)
-    slots = op.Cast(op.Min(slots, op.Sub(size, 1)), to=INT32)  # The last slot is always empty.
-    return op.Cast(op.multi("TopK", 2, slots, count, largest=0)[0], to=INT64)
-
-
-def _zero_all_but_highest(op: Builder, scores: ir.Value, limit: int) -> ir.Value:
-    """Apply a limit that is too large for one TopK, by removing the highest in several rounds."""
-
-    def remove(rest: ir.Value, count: int) -> tuple[ir.Value, ir.Value]:
-        highest, slots = op.multi("TopK", 2, rest, [count])
-        any_found = op.Greater(op.reduce("Max", highest, [0, 1]), 0.0)
-        return any_found, op.ScatterElements(rest, slots, op.Sub(highest, highest), axis=1)
-
-    rounds, remainder = divmod(limit, TENSORRT_TOP_K_LIMIT)
-    rest = _pad(op, scores, TENSORRT_TOP_K_LIMIT)
-    (rest,) = op.loop(rounds, {rest: FLOAT}, lambda _, rest: remove(rest, TENSORRT_TOP_K_LIMIT))
-    if remainder:
-        _, rest = remove(rest, remainder)
-    return op.Sub(scores, op.Slice(rest, [0], [-TENSORRT_TOP_K_LIMIT], [1]))
+    places = op.Where(filled, op.Add(starts, slots), op.Sub(op.size(found, 0), 1))
+    return op.Reshape(op.GatherElements(found, op.Reshape(places, [-1])), op.Shape(places))
 
 
 def take_places(op: Builder, table: ir.Value, places: ir.Value) -> ir.Value:
@@ -137,6 +121,12 @@ def take_places(op: Builder, table: ir.Value, places: ir.Value) -> ir.Value:
 def ordered(op: Builder, boxes: ir.Value) -> ir.Value:
     first, second = op.halves(boxes, 2, 2)
     return op.Concat(op.Min(first, second), op.Max(first, second), axis=2)
+
+
+def _quotient(op: Builder, cells: ir.Value, width: ir.Value) -> ir.Value:
+    """In two steps, since OpenVINO divides integers as FP32, which holds them only up to 2**24."""
+    low = op.Sub(op.Div(cells, width), op.Add(op.Div(512, width), 2))
+    return op.Add(low, op.Div(op.Sub(cells, op.Mul(low, width)), width))
 
 
 def _pad(op: Builder, matrix: ir.Value, columns: int = 1) -> ir.Value:

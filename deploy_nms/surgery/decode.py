@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from deploy_nms.settings import INT32_MAX
@@ -19,23 +20,21 @@ class Decoder:
         self._kept: ir.Value | None = None
 
     def keep_promising(self, floor: ir.Value) -> None:
-        """Skip the anchors that can hold no candidate in any image: most, for two reductions."""
+        """Skip the anchors that can hold no candidate in any image, which is most of them."""
         op, encoding = self._op, self._encoding
-        if encoding.activation == "softmax":
+        if encoding.has_objectness and encoding.activation != "none":
+            # No class score is above 1, so they need not be read.
+            promising = self._may_pass(op.Squeeze(self._objectness(), [2]), floor)
+        elif encoding.activation == "softmax":
             return  # A row's largest logit says nothing about its scores.
-        axis = _channel_axis(encoding.score_layout)
-        raw = op.Cast(self._score_columns(self._inputs["scores"], axis), to=FLOAT)
-        bound = self._activate(op.reduce("Max", raw, [axis]), encoding.activation)
-        # A NaN can make ReduceMax forget the values before it, but always shows in a sum.
-        unsure = op.IsNaN(self._sum_of_channels(raw, axis))
-        if encoding.has_objectness:
-            objectness = op.Squeeze(self._objectness(), [2])
-            bound = op.Mul(bound, objectness)
-            unsure = op.Or(unsure, op.Less(objectness, 0.0))
-        hopeless = op.Less(op.Mul(bound, _PREFILTER_MARGIN), floor)
-        promising = op.Cast(op.Or(unsure, op.Not(hopeless)), to=FLOAT)
-        in_any_image = op.Greater(op.reduce("Sum", promising, [0]), 0.0)
-        self._kept = op.Squeeze(op.NonZero(in_any_image), [0])
+        else:
+            largest, has_nan = self._largest_scores(floor)
+            bound = self._activate(largest, encoding.activation)
+            if encoding.has_objectness:
+                objectness = op.Squeeze(self._objectness(), [2])
+                bound = op.Where(op.Less(objectness, 0.0), np.inf, op.Mul(bound, objectness))
+            promising = op.Or(has_nan, self._may_pass(bound, floor))
+        self._kept = self._in_any_image(promising)
 
     def scores(self) -> ir.Value:
         """[B,A,C] final scores, the background's too."""
@@ -120,13 +119,40 @@ class Decoder:
         anchors = self._op.Unsqueeze(self.per_anchor("anchors"), [1])
         return self._op.multi("Split", 2, anchors, [2, 1], axis=2)
 
-    def _sum_of_channels(self, values: ir.Value, axis: int) -> ir.Value:
+    def _largest_scores(self, floor: ir.Value) -> tuple[ir.Value, ir.Value]:
+        """[B,N] raw maxima, of at least the classes that can pass, and where they are in doubt.
+
+        A NaN can make ReduceMax forget the values before it, but always shows in a sum.
+        """
+        op, encoding = self._op, self._encoding
+        raw = op.Cast(self._inputs["scores"], to=FLOAT)
+        if encoding.score_layout == "anchors_first":
+            raw = self._score_columns(raw, 2)
+            return op.reduce("Max", raw, [2]), op.IsNaN(op.reduce("Sum", raw, [2]))
+        # A middle axis is several times slower to reduce, so most classes are ruled out first.
+        nothing = op.Expand(0.0, op.Slice(op.Shape(raw), [0], [2]))
+        by_channel = op.replace_if(
+            op.Greater(op.size(raw, 2), 0),  # onnxruntime 1.17 fails on an empty axis.
+            {nothing: FLOAT, op.Neg(nothing): FLOAT},
+            lambda: [op.reduce(kind, raw, [2]) for kind in ("Max", "Sum")],
+        )
+        largest, sums = (self._score_columns(values, 1) for values in by_channel)
+        has_nan = op.Unsqueeze(op.any(op.IsNaN(sums), [1]), [1])
+        if encoding.has_objectness:
+            return op.reduce("Max", self._score_columns(raw, 1), [1]), has_nan
+        classes = self._in_any_image(
+            self._may_pass(self._activate(largest, encoding.activation), floor)
+        )
+        channels = op.Add(op.Concat(classes, [0], axis=0), encoding.score_offset)  # Never none.
+        return op.reduce("Max", op.Gather(raw, channels, axis=1), [1]), has_nan
+
+    def _may_pass(self, bound: ir.Value, floor: ir.Value) -> ir.Value:
         op = self._op
-        if axis == 2:
-            return op.reduce("Sum", values, [axis])
-        # onnxruntime's ReduceSum takes five times as long over a middle axis.
-        ones = op.Expand([[1.0]], op.Unsqueeze(op.size(values, axis), [0]))
-        return op.Squeeze(op.MatMul(ones, values), [1])
+        return op.Not(op.Less(op.Mul(bound, _PREFILTER_MARGIN), floor))
+
+    def _in_any_image(self, flags: ir.Value) -> ir.Value:
+        op = self._op
+        return op.Squeeze(op.NonZero(op.any(flags, [0])), [0])
 
     def _objectness(self) -> ir.Value:
         op, encoding = self._op, self._encoding
@@ -137,8 +163,8 @@ class Decoder:
 
     def _bins(self, logits: ir.Value, bins: int) -> tuple[ir.Value, list[float]]:
         """[...,4,bins] chances, and the value of each bin."""
-        by_side = [[side * bins + step for step in range(bins)] for side in range(4)]
-        chances = self._activate(self._op.Gather(logits, by_side, axis=3), "softmax", axis=4)
+        by_side = self._op.Reshape(logits, [0, 0, 0, 4, bins])
+        chances = self._activate(by_side, "softmax", axis=4)
         return chances, [float(step) for step in range(bins)]
 
     def _activate(self, values: ir.Value, activation: str, axis: int = 2) -> ir.Value:
@@ -147,9 +173,7 @@ class Decoder:
         if activation == "sigmoid":
             return op.Reciprocal(op.Add(op.Exp(op.Neg(values)), 1.0))
         if activation == "clip":  # What Clip makes of NaN is up to the runtime.
-            return op.Where(
-                op.Greater(values, 1.0), 1.0, op.Where(op.Less(values, 0.0), 0.0, values)
-            )
+            return op.Where(op.IsNaN(values), values, op.Clip(values, 0.0, 1.0))
         if activation == "softmax":
             powers = op.Exp(op.Sub(values, op.reduce("Max", values, [axis], keep=True)))
             return op.Div(powers, op.reduce("Sum", powers, [axis], keep=True))
@@ -162,9 +186,12 @@ class Decoder:
         return self._op.Slice(scores, [start], [start + count if count else INT32_MAX], [axis])
 
     def _rows(self, name: str, layout: str) -> ir.Value:
-        if layout == "channels_first":
-            return self._op.Transpose(self._select(self._inputs[name], 2), perm=[0, 2, 1])
-        return self._select(self._inputs[name], 1)
+        op, tensor = self._op, self._inputs[name]
+        if layout != "channels_first":
+            return self._select(tensor, 1)
+        if self._kept is not None:
+            tensor = op.take_columns(tensor, self._kept)
+        return op.Transpose(tensor, perm=[0, 2, 1])
 
     def _select(self, tensor: ir.Value, axis: int) -> ir.Value:
         return tensor if self._kept is None else self._op.Gather(tensor, self._kept, axis=axis)

@@ -1,0 +1,179 @@
+"""`--target standard` in OpenVINO, a runtime that the bodies were not written for."""
+
+import os
+from dataclasses import asdict, replace
+
+import numpy as np
+import onnx.inliner
+import pytest
+from hypothesis import given, settings
+
+import deploy_nms
+from deploy_nms import reference
+from deploy_nms.fusion.body import fusion_function
+from deploy_nms.fusion.settings import Fusion
+from deploy_nms.parity.strict import check_op
+from deploy_nms.settings import Settings
+from deploy_nms.signature import OUTPUTS, Encoding
+from deploy_nms.surgery.body import soft_nms_function
+from deploy_nms.surgery.voting_body import voting_function
+from tests.support import detectors, ensembles, fusion, problems
+from tests.support.heads import DEPLOY, ENCODINGS, EVAL, batched, head_outputs
+from tests.support.nodes import Call, assert_same_votes
+from tests.support.replay import assert_follows_contract
+from tests.support.running import BLOCK
+from tests.support.shared import images_in, shared, yolo_input
+from tests.test_fusion_node import assert_follows_reference
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+openvino = pytest.importorskip("openvino", reason="OpenVINO is not installed")
+
+both_forms = pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+EXAMPLES = settings.default.max_examples // 10  # Compiling takes far longer than running.
+
+
+def compiled(model):
+    core = openvino.Core()
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    loaded = core.compile_model(core.read_model(model.SerializeToString()), "CPU", options)
+
+    def run(feeds):
+        results = loaded(feeds)
+        return {output.name: results[output.name] for output in model.graph.output}
+
+    return run
+
+
+def inlined(call, function):
+    return compiled(onnx.inliner.inline_local_functions(call.model(function)))
+
+
+def assert_holds(images, options, encoding, static=False):
+    """One compiled body takes each input in turn. Returns how many picks had been decayed."""
+    calls = [Call.soft_nms(inputs, options, encoding) for inputs in images]
+    run = inlined(calls[0], soft_nms_function(options, encoding, 13, static_shapes=static))
+    return sum(
+        assert_follows_contract(run(call.feeds), inputs, options, encoding)
+        for call, inputs in zip(calls, images, strict=True)
+    )
+
+
+@both_forms
+@settings(max_examples=EXAMPLES)
+@given(problem=problems.problems())
+def test_random_problems(problem, static):
+    inputs, options, encoding = problem
+    assert_holds([inputs], options, encoding, static)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        Encoding(box_format="cell", activation="clip", has_objectness=True),
+        Encoding("channels_first", 0, 8, "distribution", "channels_first", 8, activation="sigmoid"),
+        Encoding(box_format="xywh", activation="softmax", background_class=0),
+    ],
+    ids=lambda encoding: encoding.box_format,
+)
+def test_encodings(encoding):
+    rng = np.random.default_rng(0)
+    head = rng.normal(0, 1, (2, 50, 11)).astype(np.float32)
+    head[0, :3, 9] = np.nan, np.inf, -np.inf
+    head = head.swapaxes(1, 2).copy() if encoding.box_layout == "channels_first" else head
+    inputs = dict.fromkeys(["boxes", "scores", "objectness"], head)
+    inputs["anchors"] = rng.uniform(8, 32, (50, 3)).astype(np.float32)
+    assert assert_holds([inputs], Settings(score_threshold=0.05), encoding) > 0
+
+
+@both_forms
+@pytest.mark.parametrize("soft", problems.METHODS)
+def test_batches_with_ties_and_with_no_detections(soft, static):
+    rng = np.random.default_rng(0)
+    boxes, scores = problems.crowd(rng, 3, 300), rng.random((3, 300, 2), np.float32).round(1)
+    scores[1] = 0
+    images = [{"boxes": boxes[part], "scores": scores[part]} for part in ([0, 1, 2], [1], [2, 0])]
+    assert_holds(images, Settings(soft, max_detections=50), Encoding(), static)
+
+
+@both_forms
+@pytest.mark.parametrize("name", ["equal scores", "limit in a late tier"])
+def test_inputs_for_which_the_highest_candidates_are_not_enough(name, static):
+    inputs, options, encoding = problems.awkward_problem(name, "none")
+    assert_holds([inputs], options, encoding, static)
+
+
+@both_forms
+@settings(max_examples=EXAMPLES)
+@given(problem=problems.voting_problems())
+def test_voting(problem, static):
+    inputs, node = problem
+    inputs |= reference.detect(inputs, node.settings, node.encoding)
+    call = Call.voting(inputs, node)
+    run = inlined(call, voting_function(node, 13, static_shapes=static))
+    assert_same_votes(run(call.feeds)["det_boxes"], reference.vote(inputs, node))
+
+
+@settings(max_examples=EXAMPLES)
+@given(fusion.fusion_problems())
+def test_fusion(problem):
+    call = fusion.fusion_call(*problem)
+    assert_follows_reference(inlined(call, fusion_function(problem[1], 13))(call.feeds), *problem)
+
+
+def test_fusion_breaks_ties_as_the_kernel_does():
+    rows = fusion.rows_of(*fusion.ensemble(np.random.default_rng(0), count=60, classes=2))
+    rows["scores"][:] = 0.5
+    options = Fusion((1, 1, 1), conf_type="max", max_fused=20)
+    call = fusion.fusion_call(rows, options)
+    outputs = inlined(call, fusion_function(options, 13))(call.feeds)
+    for name, expected in call.run_native().items():
+        np.testing.assert_allclose(outputs[name], expected, rtol=1e-5, err_msg=name)
+
+
+@both_forms
+def test_a_fused_model(static):
+    run = compiled(ensembles.fuse(target="standard", static_shapes=static))
+    outputs = run(ensembles.pixels())
+    np.testing.assert_allclose(detectors.emitted(outputs, "det_boxes"), [BLOCK], atol=1)
+    assert detectors.emitted(outputs) == pytest.approx([0.9], abs=1e-3)
+    assert run(ensembles.pixels(None))["num_dets"] == 0
+
+
+@both_forms
+def test_a_patched_model_with_voting(static):
+    model = deploy_nms.patch(
+        detectors.ultralytics(), target="standard", static_shapes=static, vote="score"
+    )
+    outputs = compiled(model)(detectors.features([(detectors.A, 1, 0.9), ([2, 0, 42, 10], 1, 0.6)]))
+    np.testing.assert_allclose(detectors.emitted(outputs, "det_boxes"), [[0.8, 0, 40.8, 10]], 1e-5)
+
+
+def test_the_default_target_is_refused_by_name():
+    with pytest.raises(RuntimeError, match=r"trt\.plugins\.SoftNMS"):
+        compiled(deploy_nms.patch(detectors.ultralytics()))
+
+
+@pytest.mark.parametrize("name", ENCODINGS)
+def test_real_heads(name):
+    heads = head_outputs(name, 2)
+    assert assert_holds([heads[0], batched(heads)], EVAL, ENCODINGS[name]) > 0
+
+
+@both_forms
+def test_yolov8n_from_its_pixels(static):
+    """Its own convolutions round differently, so the node's inputs are read from the same run."""
+    options = replace(DEPLOY, soft="linear")
+    given_options = {name: value for name, value in asdict(options).items() if name != "sigma"}
+    path = shared("models/yolov8n.onnx")
+    model = deploy_nms.patch(
+        path, **given_options, target="standard", static_shapes=static, indices=True
+    )
+    record = detectors.record_of(model)
+    tensors = {role: name for role, name in record.nodes[0].inputs.items() if role != "thresholds"}
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, {*tensors.values()}))
+    results = compiled(model)({model.graph.input[0].name: yolo_input(images_in("coco")[0])})
+    outputs = {name: results[name] for name in OUTPUTS}
+    inputs = {role: results[name] for role, name in tensors.items()}
+    (verdict,) = check_op(outputs, inputs, options, record.head.encoding)
+    assert verdict.fault is None
+    assert verdict.suppressed > 0
