@@ -41,15 +41,15 @@ def timed_sweep(*arguments: Path, family: str | None):
     run_batch, runs = sweeping.run_batch, []
 
     def timed(*given):
-        start = time.perf_counter()
+        start = time.process_time()
         outputs = run_batch(*given)
-        runs.append(time.perf_counter() - start)
+        runs.append(time.process_time() - start)
         return outputs
 
-    start = time.perf_counter()
+    start = time.process_time()
     with mock.patch.object(sweeping, "run_batch", timed):
         result = deploy_nms.tune(*arguments, family=family, names="coco", threads=1)
-    total, network = time.perf_counter() - start, sum(runs[: result.images])
+    total, network = time.process_time() - start, sum(runs[: result.images])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"{result}\n\n{len(runs)} runs of the network, {network:.1f} s for the images")
     print(f"all else {total - network:.1f} s ({total / network - 1:.2f}x), peak {peak:.0f} MiB")

@@ -329,3 +329,10 @@ def test_it_needs_no_torch(scenes, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from deploy_nms.cli import main; main()"
     subprocess.run([sys.executable, "-c", script, *words], cwd=ROOT, check=True)
     assert "Does Soft-NMS help" in (tmp_path / "a.html").read_text()
+
+
+def test_a_log_gets_progress_too(scenes, command, monkeypatch):
+    monkeypatch.setattr(sys.modules["deploy_nms.cli.tune"], "_LOG_SECONDS", 0)
+    _, out, message = command(*arguments(scenes), *FLAGS, "--votes", "none")
+    assert f"Running: 7/{IMAGES}\n" in message
+    assert "Running" not in out

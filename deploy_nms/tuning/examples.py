@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -76,20 +76,20 @@ def most_changed(changes: Doubles) -> list[int]:
     return gains + losses[: SHOWN - len(gains)][::-1]
 
 
-def example(dataset: Dataset, image: int, seen: Seen, titles: Sequence[str]) -> Example:
-    truth = dataset.truths[image]
-    matched = match(truth, seen, dataset.classes)
+def example(dataset: Dataset, image: int, sides: Mapping[str, Seen]) -> Example:
+    """`sides` are by their titles."""
+    truth, classes = dataset.truths[image], dataset.classes
     panels = [
-        _panel(title, truth, matched, slice(*matched.starts[n : n + 2]), dataset.classes.names)
-        for n, title in enumerate(titles)
+        _panel(title, truth, match(truth, seen, classes), classes.names)
+        for title, seen in sides.items()
     ]
     if len(panels) == 2:
         panels = [_with_common(one, other) for one, other in (panels, panels[::-1])]
-    picture, content = Image.fromarray(read_image(seen.path)), io.BytesIO()
+    picture, content = Image.fromarray(read_image(truth.path)), io.BytesIO()
     picture.thumbnail((_SIDE, _SIDE))
     picture.save(content, "JPEG", quality=80)
     address = f"data:image/jpeg;base64,{base64.b64encode(content.getvalue()).decode()}"
-    return Example(seen.path, seen.size, address, panels)
+    return Example(truth.path, next(iter(sides.values())).size, address, panels)
 
 
 def _with_common(panel: Panel, other: Panel) -> Panel:
@@ -100,14 +100,14 @@ def _with_common(panel: Panel, other: Panel) -> Panel:
     return replace(panel, boxes=[box._replace(is_common=is_common(box)) for box in panel.boxes])
 
 
-def _panel(title: str, truth: Truth, matched: Matched, rows: slice, names: Sequence[str]) -> Panel:
-    matches, missed = matched.matches[rows], ~truth.is_crowd
-    missed[[number for number in matched.objects[rows] if number >= 0]] = False
+def _panel(title: str, truth: Truth, matched: Matched, names: Sequence[str]) -> Panel:
+    matches, missed = matched.matches, ~truth.is_crowd
+    missed[[number for number in matched.objects if number >= 0]] = False
     boxes = [
         Box("missed", sides.round(1).tolist(), names[label], None)
         for sides, label in zip(truth.boxes[missed], truth.labels[missed], strict=True)
     ]
-    for one, sides in zip(matches, matched.boxes[rows], strict=True):
+    for one, sides in zip(matches, matched.boxes, strict=True):
         kind = "hit" if one["hits"] & 1 else "ignored" if one["ignored"] & 1 else "false"
         boxes.append(Box(kind, sides.round(1).tolist(), names[one["label"]], float(one["score"])))
     return Panel(title, boxes, _errors(matches, truth))

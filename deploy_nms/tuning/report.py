@@ -18,6 +18,7 @@ from deploy_nms.tuning.grid import METRICS
 from deploy_nms.tuning.matching import CROWDED_IOU
 from deploy_nms.tuning.metrics import Outcomes
 from deploy_nms.tuning.operating import recommend_threshold
+from deploy_nms.tuning.results import Finalist
 from deploy_nms.tuning.searching import Search
 
 
@@ -54,24 +55,30 @@ def _of_search(done: Search) -> dict[str, Any]:
     rival = result.recommended
     if rival is baseline and others:
         rival = max(others, key=lambda one: one.held_out)
-    pair = [baseline.choice, rival.choice]
-    lowest = done.sweep.record.settings.score_threshold
-    point = result.threshold or recommend_threshold(outcomes[str(rival.choice)], lowest, None)
-    assert point is not None
-    threshold = point.score_threshold
-    before, after = (examples.errors(dataset, setting[choice], threshold) for choice in pair)
-    images = examples.most_changed(before - after)
-    seen = done.sweep.again([dataset.truths[image].path for image in images], pair, threshold)
+    sides = [(one.choice, _threshold(done, one, outcomes)) for one in (baseline, rival)]
+    before, after = (examples.errors(dataset, setting[choice], at) for choice, at in sides)
+    shown = []
+    for image in examples.most_changed(before - after):
+        path = dataset.truths[image].path
+        seen = {f"{c}, above {at:g}": next(done.sweep.again([path], [c], at)) for c, at in sides}
+        shown.append(examples.example(dataset, image, seen))
     return {
         **_shared(dataset, outcomes, result.metric),
         "parameter_charts": charts.parameter_charts(result),
         "groups": groups,
-        "shown_at": threshold,
-        "examples": [
-            examples.example(dataset, image, one, list(map(str, pair)))
-            for image, one in zip(images, seen, strict=True)
-        ],
+        "examples": shown,
     }
+
+
+def _threshold(done: Search, finalist: Finalist, outcomes: Mapping[str, Outcomes]) -> float:
+    """Its own, since a decay wants a lower one than hard NMS does."""
+    own, lowest = outcomes[str(finalist.choice)], done.sweep.record.settings.score_threshold
+    point = done.result.threshold
+    if finalist is not done.result.recommended:
+        point = recommend_threshold(own, lowest, done.result.wanted_precision)
+    point = point or recommend_threshold(own, lowest, None)
+    assert point is not None
+    return point.score_threshold
 
 
 def _of_evaluation(done: Evaluated) -> dict[str, Any]:
@@ -84,12 +91,11 @@ def _of_evaluation(done: Evaluated) -> dict[str, Any]:
         (seen,) = seen_by(done.runner, [dataset.truths[image].path], threshold)
         if isinstance(seen, UnreadableImageError):
             raise seen
-        shown.append(examples.example(dataset, image, seen, ["The model"]))
+        shown.append(examples.example(dataset, image, {f"Above {threshold:g}": seen}))
     return {
         **_shared(dataset, {"the model": dataset.outcomes(0)}, result.metric),
         "settings": listed(asdict(result.settings)),
         "groups": groups,
-        "shown_at": threshold,
         "examples": shown,
     }
 
