@@ -12,9 +12,11 @@ import signal
 import sys
 from pathlib import Path
 
+import typer
+
 import deploy_nms.fusion.fusing
 import deploy_nms.runtimes.engine  # noqa: F401 (imported once, for all the runs)
-from deploy_nms.cli import main
+from deploy_nms.cli import app, main
 
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.chmod", "os.truncate", "shutil.rmtree"}
 
@@ -38,6 +40,7 @@ def _die_at(step, folder):
     sys.addaudithook(hook)
 
 
+typer.main.get_command(app)  # It too imports much on first use.
 for step in itertools.count():
     folder = Path(shutil.copytree("start", f"killed-{step}")).absolute()
     if os.fork() == 0:
