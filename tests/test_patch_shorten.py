@@ -12,6 +12,7 @@ import deploy_nms
 from deploy_nms.heads.graph import after_layers
 from deploy_nms.model_io import load_model, to_proto
 from deploy_nms.patching import patch_model
+from deploy_nms.runtimes.engine_precision import convert_to_fp16
 from deploy_nms.surgery import shorten
 from deploy_nms.surgery.targets import soft_nms_nodes
 from tests.support.detectors import assert_same_detections, checked, detect, names, record_of, run
@@ -252,3 +253,19 @@ def test_verify_catches_a_lost_sigmoid(tmp_path, monkeypatch):
     earliest = shorten.earliest
     monkeypatch.setattr(shorten, "earliest", without_sigmoid)
     assert failed_checks(export(Yolov8()), tmp_path) == {"matches original"}
+
+
+@pytest.mark.parametrize("options", [{}, DYNAMIC], ids=["fixed", "dynamic"])
+def test_the_fp16_conversion_leaves_the_anchors_exact(options):
+    patched, tables = checked(export(Yolov8("offset"), **options)), []
+    for converted in (False, True):
+        model = load_model(patched)
+        if converted:
+            convert_to_fp16(model)
+        logits, *_, anchors = soft_nms_nodes(model)[0].inputs
+        proto = to_proto(model)
+        proto.graph.output.extend(onnx.ValueInfoProto(name=v.name) for v in (logits, anchors))
+        outputs = run(proto, {"image": pictures(1, 64, 96).numpy()})
+        assert outputs[logits.name].dtype == (np.float16 if converted else np.float32)
+        tables.append(outputs[anchors.name])
+    np.testing.assert_array_equal(*tables, strict=True)

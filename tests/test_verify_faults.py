@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -12,8 +13,8 @@ import pytest
 import deploy_nms
 from deploy_nms.settings import Settings
 from deploy_nms.signature import Encoding
+from deploy_nms.surgery import ranking, suppress
 from deploy_nms.surgery.body import soft_nms_function
-from deploy_nms.surgery.builder import Builder
 from tests.support.verifying import (
     SETTINGS,
     command,
@@ -73,18 +74,19 @@ def floats(name, *values):
 
 
 def sorted_once():
-    function = body()
-    loop = next(node for node in function if node.op_type == "Loop")
-    steps = loop.attributes["body"].as_graph()
-    top = next(node for node in steps if node.op_type == "TopK")
-    op, current = Builder(17, "once"), top.inputs[0]
-    top.replace_input_with(0, op.Where(op.Greater(current, 0.25), loop.inputs[2], 0.0))
-    readers = list(top.outputs[0].uses())
-    best = op.GatherElements(current, top.outputs[1], axis=1)
-    for node, index in readers:
-        node.replace_input_with(index, best)
-    steps.extend(op.nodes)
-    steps.sort()
+    """One pick a turn, by the scores that the loop began with."""
+    first = []
+
+    def numbered(op, scores):
+        first.append(scores)
+        return ranking.slot_numbers(op, scores)
+
+    def by_first_scores(op, live, *others):
+        return ranking.highest(op, op.Where(op.Greater(live, 0.25), first[-1], 0.0), *others)
+
+    wrong = {"slot_numbers": numbered, "highest": by_first_scores, "_LEADERS": 1, "_PICKS": 1}
+    with mock.patch.multiple(suppress, **wrong):
+        function = body()
     return with_body(function)
 
 

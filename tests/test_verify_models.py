@@ -153,7 +153,7 @@ def test_fp16_against_fp32_on_photographs(sigma, passes):
     half.metadata_props.extend(model.metadata_props)
     deploy_nms.verify(half, images=photographs(), runtime="onnxruntime", save="r.zip", check=False)
     _, runs = next(saved.load(Path("r.zip"), Subject(Path(save_model(model))).op))
-    scores = runs["onnxruntime"].outputs["deploy_nms/0/scores+objectness"]
+    scores = runs["onnxruntime"].outputs["deploy_nms/0/scores"]
     assert (scores == scores.astype(np.float16)).all()
 
     report = deploy_nms.verify(model, load="r.zip", runtime="onnxruntime")
