@@ -36,6 +36,11 @@ def test_ultralytics_pose(command, nms):
     options = {} if nms else {"iou_threshold": 0.7, "best_class": True}
     found = detections(command, path, image, **options)
     (theirs,) = exports.import_ultralytics().YOLO(path, task="pose").predict("a.png")
+    # onnxruntime's Sigmoid rounds otherwise than the node's, so near-ties can swap.
+    distances = abs(theirs.keypoints.data.numpy()[:, None] - found["keypoints"]).max(axis=(2, 3))
+    order = distances.argmin(axis=1)
+    assert sorted(order) == list(range(len(found["box"])))
+    found = {key: column[order] for key, column in found.items()}
     assert_same(found, theirs.boxes.xyxy, theirs.boxes.conf, theirs.boxes.cls)
     np.testing.assert_allclose(found["keypoints"], theirs.keypoints.data, atol=0.01)
 
