@@ -46,7 +46,7 @@ struct Softmax {
   F highest = splat<F>(-INFINITY);
   F mode{}, sum{}, first_moment{}, second_moment{};
 
-  Softmax() = default;
+  NMS_INLINE Softmax() {}
   template <class Logits>
   NMS_INLINE Softmax(const Logits& logit_at, int32_t count) {
     for (int32_t i = 0; i < count; ++i) {
