@@ -23,6 +23,8 @@ NMS_INLINE void copy_scores(const Plane& plane, const Group& group, int32_t firs
 int32_t open(const Head& head, const Group& group, float floor, Key* found) {
   constexpr int32_t kBatch = 64;  // One bit a score, so that the unpredictable loop runs once.
   const Scorer scorer = head.scorer(group.anchor);
+  const bool logits = scorer.activation == Activation::sigmoid;
+  const float cutoff = logits ? least_logit(floor / scorer.objectness) : 0;
   int32_t count = 0;
   for (int32_t first = 0; first < group.count; first += kBatch) {
     float scores[kBatch];
@@ -30,10 +32,19 @@ int32_t open(const Head& head, const Group& group, float floor, Key* found) {
     head.scores.half ? copy_scores<true>(head.scores, group, first, size, scores)
                      : copy_scores<false>(head.scores, group, first, size, scores);
     uint64_t passing = 0;
-    for (int32_t i = 0; i < size; i += kLanes) {
+    const auto activate = [&](int32_t i) {
       const Floats score = scorer(load<Floats>(scores + i));
       store(scores + i, score);
       passing |= uint64_t{bits((score >= floor) & (score <= FLT_MAX))} << i;
+    };
+    if (logits) {
+      uint64_t likely = 0;
+      for (int32_t i = 0; i < size; i += kLanes) {
+        likely |= uint64_t{bits(load<Floats>(scores + i) >= cutoff) != 0} << i;
+      }
+      for (; likely; likely &= likely - 1) activate(__builtin_ctzll(likely));
+    } else {
+      for (int32_t i = 0; i < size; i += kLanes) activate(i);
     }
     for (; passing; passing &= passing - 1) {
       const int i = __builtin_ctzll(passing);

@@ -35,6 +35,13 @@ NMS_INLINE Floats channel_of(const Plane& plane, int32_t channel, int32_t first,
   return plane.half ? gather<true>(plane, position_of) : gather<false>(plane, position_of);
 }
 
+// No logit below this has a sigmoid of `probability`, so most need no activation.
+NMS_INLINE float least_logit(float probability) {
+  if (!(probability >= FLT_MIN)) return -INFINITY;
+  const float less = smaller(probability * 0.99f, 0.99f);
+  return logf(less / (1 - less));
+}
+
 // Lane by lane over `count` adjacent scores, at least a vector of them. NaN is passed over.
 template <bool kHalf>
 NMS_INLINE Floats highest_by_lane(const Plane& plane, int32_t position, int32_t count) {
@@ -63,9 +70,9 @@ class Scan {
   int32_t run() {
     if (grouping_.stretches) {
       stretches();
-    } else if (plane_.anchor_stride == 1) {
+    } else if (plane_.anchor_stride == 1 && !objectness_is_a_bound()) {
       rows_across_channels();
-    } else if (grouping_.columns >= kLanes) {
+    } else if (plane_.channel_stride == 1 && grouping_.columns >= kLanes) {
       long_rows();
     } else {
       gathered_rows(range_.first);
@@ -74,8 +81,14 @@ class Scan {
   }
 
  private:
+  // An activated score is at most 1, so an anchor of low objectness need not be read.
+  bool objectness_is_a_bound() const {
+    return head_.problem.has_objectness && head_.problem.activation != Activation::none;
+  }
+
   void stretches() {
-    const float cutoff = raw_cutoff();
+    const float cutoff =
+        head_.problem.activation == Activation::sigmoid ? least_logit(lowest_) : lowest_;
     const int32_t end = range_.end / grouping_.stretches_per_class;
     int32_t i = range_.first / grouping_.stretches_per_class;
     for (; end - i >= kStreams; i += kStreams) stretches<kStreams>(i, cutoff);
@@ -113,13 +126,6 @@ class Scan {
       const float rest = highest_of(position(column, whole), anchors % kStretch);
       if (rest >= cutoff) record_stretch(index(column, whole), rest);
     }
-  }
-
-  // No raw score of a stretch below this reaches `lowest_`, so most need no activation.
-  float raw_cutoff() const {
-    if (head_.problem.activation != Activation::sigmoid) return lowest_;
-    const float probability = smaller(lowest_ * 0.99f, 0.99f);
-    return logf(probability / (1 - probability));
   }
 
   NMS_INLINE void record_stretch(int32_t index, float highest) {
@@ -192,8 +198,7 @@ class Scan {
   NMS_INLINE void record_rows(int32_t first, int32_t end, HighestOfRows highest_of_rows) {
     const Problem& problem = head_.problem;
     const Activation activation = problem.activation;
-    // An activated score is at most 1, so an anchor of low objectness need not be read.
-    const float least_objectness = activation == Activation::none ? -INFINITY : lowest_;
+    const float least_objectness = objectness_is_a_bound() ? lowest_ : -INFINITY;
     const Plane objectness_plane(problem.has_objectness ? problem.objectness : problem.scores,
                                  head_.image);
     for (int32_t size; first < end; first += size) {
