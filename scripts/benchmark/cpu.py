@@ -6,7 +6,7 @@ python -m scripts.benchmark.cpu [SECTION ...] [--images N] [--plot FILE]
 import argparse
 from importlib.metadata import version
 
-from scripts.benchmark import arrays, fusion, heads, models, scaling, voting
+from scripts.benchmark import arrays, fusion, heads, models, patched, scaling
 from scripts.benchmark.report import print_results
 
 SECTIONS = {
@@ -14,7 +14,7 @@ SECTIONS = {
     "heads": heads.other_heads,
     "end-to-end": models.end_to_end,
     "arrays": arrays.arrays,
-    "voting": voting.voting,
+    "patched": patched.patched_nodes,
     "fusion": fusion.fusion,
     "scaling": scaling.scaling,
     "commands": models.commands,

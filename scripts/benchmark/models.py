@@ -5,46 +5,69 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import onnx
 
 import deploy_nms
 from scripts.benchmark.report import Result, print_table
-from scripts.benchmark.timing import interleaved_us, process
+from scripts.benchmark.timing import interleaved_us, process, seconds
 from tests.support import nodes
-from tests.support.shared import DATA, coco_images, yolo_input
+from tests.support.heads import pixels
+from tests.support.shared import DATA, coco_images
 
-MODEL = DATA / "models" / "yolov8n.onnx"
+DETECTORS = "yolov8n", "yolov5n_fp16", "yolox_nano", "nanodet_m_416"
+SESSIONS = 4
 COMMAND = sys.executable, "-m", "deploy_nms"
 LOAD_AND_SAVE = "import onnx, sys; onnx.save(onnx.load(sys.argv[1]), sys.argv[2])"
+
+
+def path_of(name):
+    return DATA / "models" / f"{name}.onnx"
+
+
+MODEL = path_of("yolov8n")
+
+
+def patched(name, **options):
+    family = {"family": "nanodet"} if name.startswith("nanodet") else {}  # Its graph does not say.
+    return deploy_nms.patch(path_of(name), **family, **options)
+
+
+def _relative_times(name, variants, images):
+    """Medians of paired ratios. Each variant gets several sessions, since where its buffers happen
+    to lie moves a session's time by about 1%."""
+    rng, times = np.random.default_rng(0), []
+    for _ in range(SESSIONS):
+        sessions = [start(model) for start, model in variants]
+        for image in [images[0], *images]:  # The first run warms a session up.
+            feeds = {sessions[0].get_inputs()[0].name: pixels(name, image)}
+            row = np.zeros(len(sessions))
+            for i in rng.permutation(len(sessions)):
+                row[i] = seconds(partial(sessions[i].run, None, feeds))
+            times.append(row)
+        del times[-len(images) - 1]
+    times = np.array(times)
+    return float(np.median(times[:, 0])) * 1e3, np.median(times[:, 1:] / times[:, :1], axis=0)
 
 
 def end_to_end(options):
     if not MODEL.exists():
         return
-    patched = deploy_nms.patch(MODEL)
-    sessions = {
-        "Unpatched, with no post-processing": nodes.stock_session(onnx.load(MODEL)),
-        "Patched": nodes.native_session(patched),
-        "Patched, with variance voting": nodes.native_session(
-            deploy_nms.patch(MODEL, vote="variance")
-        ),
-        "Patched, at the eval threshold": nodes.native_session(
-            deploy_nms.patch(MODEL, score_threshold=0.001)
-        ),
-        "Patched, with no library": nodes.stock_session(patched),
-    }
-    images, totals = coco_images()[: min(options.images or 20, 20)], dict.fromkeys(sessions, 0.0)
-    for image in images:
-        feeds = {"images": yolo_input(image)}
-        calls = {name: partial(session.run, None, feeds) for name, session in sessions.items()}
-        for name, time in interleaved_us(calls, 5).items():
-            totals[name] += time / len(images) / 1e3
-    unpatched = next(iter(totals.values()))
-    rows = [[name, time, f"{time / unpatched - 1:+.1%}"] for name, time in totals.items()]
-    print_table(f"YOLOv8n end to end, {len(images)} images", ["", "ms", "Change"], rows)
-    yield Result(
-        "YOLOv8n end to end: patched time over unpatched", totals["Patched"] / unpatched, 0.98, True
-    )
+    rows, images = [], coco_images()[: min(options.images or 16, 16)]
+    for name in DETECTORS:
+        patch = partial(patched, name)
+        variants = [
+            (nodes.stock_session, onnx.load(path_of(name))),
+            (nodes.native_session, patch()),
+            (nodes.native_session, patch(score_threshold=0.001)),
+            (nodes.stock_session, patch()),
+        ]
+        unpatched, ratios = _relative_times(name, variants, images)
+        rows.append([name, unpatched, *(f"{ratio:.3f}" for ratio in ratios)])
+        if path_of(name) == MODEL:
+            yield Result("YOLOv8n end to end: patched time over unpatched", ratios[0], 0.98, True)
+    titles = ["", "Unpatched, ms", "Patched", "At threshold 0.001", "With no library"]
+    print_table(f"End to end, {len(images)} images, time over the unpatched model's", titles, rows)
 
 
 def commands(options):

@@ -39,8 +39,11 @@ def head_outputs(name, images=None, folder="coco"):
     if name.endswith("/logits"):
         model.graph.output[0].CopyFrom(onnx.helper.make_empty_tensor_value_info(_YOLOV8N_LOGITS))
     session = onnxruntime.InferenceSession(model.SerializeToString(), plain_options(threads=0))
-    detect = {"nanodet_m_416": _nanodet, "yolox_nano": _yolox}.get(name, _yolo)
-    return [detect(session, image) for image in images_in(folder)[:images]]
+    (declared,) = session.get_inputs()
+    outputs = (
+        session.run(None, {declared.name: pixels(name, i)}) for i in images_in(folder)[:images]
+    )
+    return [_node_inputs(name, each) for each in outputs]
 
 
 def batched(images):
@@ -67,26 +70,19 @@ def packed(head, **others):
     return {"boxes": head, "scores": head, "objectness": head, **others}
 
 
-def _yolo(session, image):
-    (declared,) = session.get_inputs()
-    pixels = yolo_input(image).astype(np.float16 if "16" in declared.type else np.float32)
-    return packed(*session.run(None, {declared.name: pixels}), anchors=grid(640, 0.5))
+def pixels(name, image):
+    """A picture as the model of this name takes it."""
+    if name == "yolox_nano":
+        picture = letterbox(image, 416, 114, centred=False)
+    elif name == "nanodet_m_416":
+        picture = (letterbox(image, 416, 0) - [103.53, 116.28, 123.675]) / [57.375, 57.12, 58.395]
+    else:
+        return yolo_input(image).astype(np.float16 if "fp16" in name else np.float32)
+    return np.ascontiguousarray(picture.transpose(2, 0, 1)[None], np.float32)
 
 
-def _yolox(session, image):
-    return packed(*_run(session, letterbox(image, 416, 114, centred=False)), anchors=grid(416, 0))
-
-
-def _nanodet(session, image):
-    pixels = (letterbox(image, 416, 0) - [103.53, 116.28, 123.675]) / [57.375, 57.12, 58.395]
-    levels = _run(session, pixels)
-    return {
-        "boxes": np.concatenate(levels[3:], axis=1),
-        "scores": np.concatenate(levels[:3], axis=1),
-        "anchors": grid(416, 0.5),
-    }
-
-
-def _run(session, pixels):
-    pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
-    return session.run(None, {session.get_inputs()[0].name: pixels})
+def _node_inputs(name, outputs):
+    if name != "nanodet_m_416":
+        return packed(*outputs, anchors=grid(416, 0) if name == "yolox_nano" else grid(640, 0.5))
+    scores, boxes = (np.concatenate(levels, axis=1) for levels in (outputs[:3], outputs[3:]))
+    return {"boxes": boxes, "scores": scores, "anchors": grid(416, 0.5)}

@@ -1,4 +1,4 @@
-"""The op with and without voting, as `patch` writes it for YOLOv8n."""
+"""The nodes as `patch` writes them, with and without voting, cut off from their network."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -8,25 +8,26 @@ from tempfile import TemporaryDirectory
 import onnx
 import onnx_ir as ir
 
-import deploy_nms
 from deploy_nms.model_io import load_model
 from deploy_nms.parity import cutting
 from deploy_nms.skeleton import Skeleton
-from scripts.benchmark.models import MODEL
+from scripts.benchmark.models import DETECTORS, MODEL, patched, path_of
 from scripts.benchmark.report import print_table
 from scripts.benchmark.timing import mean_of_medians
 from scripts.benchmark.workloads import SETTINGS
 from tests.support import nodes
 from tests.support.detectors import outputs_of, record_of
-from tests.support.shared import coco_images, yolo_input
+from tests.support.heads import pixels
+from tests.support.shared import coco_images
 
 VOTES = ("none", "score", "variance")
+WITH_DISTRIBUTIONS = ("yolov8n", "nanodet_m_416")
 
 
-def patched(settings, vote):
+def linear(name, settings, vote):
     options = asdict(replace(settings, soft="linear", iou_threshold=0.6))
     del options["sigma"]
-    return deploy_nms.patch(MODEL, **options, vote=vote)
+    return patched(name, **options, vote=vote)
 
 
 def computed_inputs(model):
@@ -34,7 +35,7 @@ def computed_inputs(model):
     (node,) = record_of(model).nodes
     named = {}
     for role, name in (node.inputs | node.variances).items():
-        if role in ("boxes", "scores", "variance") and name not in named.values():
+        if role in ("boxes", "scores", "objectness", "variance") and name not in named.values():
             named[role] = name
     return named
 
@@ -58,11 +59,10 @@ def cut(proto, outputs=None, fed=None):
         return onnx.load(path)
 
 
-def network_outputs(images):
-    model = patched(SETTINGS["deploy"], "variance")
+def network_outputs(name, model, images):
     session = nodes.stock_session(cut(model, computed_inputs(model)), nodes.plain_options(0))
-    name = session.get_inputs()[0].name
-    return [outputs_of(session, {name: yolo_input(image)}) for image in coco_images()[:images]]
+    (declared,) = session.get_inputs()
+    return [outputs_of(session, {declared.name: pixels(name, i)}) for i in coco_images()[:images]]
 
 
 def contender(model, example, start):
@@ -71,16 +71,23 @@ def contender(model, example, start):
     return lambda head: partial(session.run, None, {role: head[role] for role in roles})
 
 
-def voting(options):
+def patched_nodes(options):
     if not MODEL.exists():
         return []
-    heads, rows = network_outputs(min(options.images or 40, 40)), []
-    for name, settings in SETTINGS.items():
-        models = {vote: patched(settings, vote) for vote in VOTES}
-        for what, start in (("Kernel", nodes.native_session), ("Body", nodes.stock_session)):
-            contenders = {vote: contender(models[vote], heads[0], start) for vote in VOTES}
-            alone, *voted = mean_of_medians(heads, contenders).values()
-            rows.append([f"{what}, {name}", alone, *(f"{t:.1f} ({t / alone:.2f}x)" for t in voted)])
+    images, rows = min(options.images or 16, 16), []
+    for name in DETECTORS:
+        votes = VOTES if name in WITH_DISTRIBUTIONS else VOTES[:2]
+        heads = network_outputs(name, linear(name, SETTINGS["deploy"], votes[-1]), images)
+        for setting, settings in SETTINGS.items():
+            models = {vote: linear(name, settings, vote) for vote in votes}
+            starts = {"kernel": nodes.native_session}
+            if path_of(name) == MODEL:
+                starts["body"] = nodes.stock_session
+            for what, start in starts.items():
+                contenders = {vote: contender(models[vote], heads[0], start) for vote in votes}
+                rows.append(
+                    [f"{name}, {setting}, {what}", *mean_of_medians(heads, contenders).values()]
+                )
     titles = ["", "Soft-NMS alone", "With score voting", "With variance voting"]
-    print_table(f"YOLOv8n, linear 0.6, {len(heads)} images, µs", titles, rows)
+    print_table(f"The nodes as patched, linear 0.6, {images} images, µs", titles, rows)
     return []
