@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from deploy_nms.errors import DeployNmsError
 
@@ -15,14 +17,7 @@ def check_locations(proto: onnx.ModelProto, folder: Path | None) -> None:
 
     This reads the whole message, not onnx-ir's view of it, since runtimes are given the file.
     """
-    locations = {
-        entry.value
-        for tensor in _tensors(proto)
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
-        for entry in tensor.external_data
-        if entry.key == "location"
-    }
-    for location in sorted(locations, key=str):
+    for location in _locations(proto):
         if folder is None:
             raise DeployNmsError(
                 f"The ModelProto's weights are in {location!r}, and it does not say in which "
@@ -30,6 +25,22 @@ def check_locations(proto: onnx.ModelProto, folder: Path | None) -> None:
             )
         try:
             _check(folder / location, folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise unreadable(location, error) from error
+
+
+def check_contained(model: bytes | Path) -> None:
+    """Only refuse what leaves the folder, for a model that a runtime will read by its own rules."""
+    if isinstance(model, Path) and model.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        return  # No runtime will parse it.
+    proto = onnx.ModelProto()
+    with suppress(DecodeError):  # The runtime says what is wrong, or it is in the runtime's format.
+        proto.ParseFromString(model if isinstance(model, bytes) else model.read_bytes())
+    # A cache of downloads links both the model and its data into one other folder.
+    folders = [Path()] if isinstance(model, bytes) else [model.parent, real_path(model).parent]
+    for location in _locations(proto):
+        try:
+            _check_inside(folders[0] / location, *folders)
         except (OSError, ValueError, TypeError) as error:
             raise unreadable(location, error) from error
 
@@ -42,9 +53,24 @@ def real_path(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _check(path: Path, folder: Path) -> None:
-    if not real_path(path).is_relative_to(real_path(folder)):
+def _locations(proto: onnx.ModelProto) -> list[str]:
+    locations = {
+        entry.value
+        for tensor in _tensors(proto)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return sorted(locations, key=str)
+
+
+def _check_inside(path: Path, *folders: Path) -> None:
+    if not any(real_path(path).is_relative_to(real_path(folder)) for folder in folders):
         raise ValueError("it lies outside the model's folder")
+
+
+def _check(path: Path, folder: Path) -> None:
+    _check_inside(path, folder)
     if not path.is_file():
         raise ValueError(f"there is no such file in {folder}")
     if path.stat().st_nlink > 1:

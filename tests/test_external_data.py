@@ -4,10 +4,11 @@ import shutil
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 
-from deploy_nms import patch
+from deploy_nms import DeployNmsError, patch, session
 from deploy_nms.model_io import data_files, load_model, save_model, to_proto
 from tests.support.commands import MODEL_COMMANDS, model_command
 from tests.support.running import block_finder, command_fixture, save_patched  # noqa: F401
@@ -109,6 +110,27 @@ def test_no_place_and_no_path_leads_outside(command, folder, place):
     ):
         status, _, message = command("inspect", saved(folder, block_finder(), place, *locations))
         assert (status, "outside the model's folder" in message) == (2, True), locations
+
+
+@pytest.mark.parametrize("release", [onnxruntime.__version__, "1.17.3"])
+def test_a_session_reads_inside_the_folder_only(folder, monkeypatch, release):
+    def model_at(location):
+        result = helper.make_tensor_value_info("out", 1, [500])
+        node = helper.make_node("Neg", ["held"], ["out"])
+        graph = helper.make_graph([node], "g", [], [result], [external(location)])
+        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        return folder / "model.onnx"
+
+    monkeypatch.setattr(onnxruntime, "__version__", release)
+    monkeypatch.chdir(folder)
+    (negated,) = session(model_at("deeper/inside")).run(None, {})
+    assert (-negated).tobytes() == CONTENT
+    refusal = "outside the model's folder" if release == "1.17.3" else "escapes|outside"
+    for location in ("../outside", "link", "door/outside"):
+        for model in (model_at(location), model_at(location).read_bytes()):
+            with pytest.raises(DeployNmsError, match=refusal):
+                session(model)
 
 
 @pytest.mark.parametrize("place", PLACES)

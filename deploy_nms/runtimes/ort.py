@@ -22,6 +22,8 @@ _CPU, _CUDA, _TENSORRT = (
 )
 _PLUGIN_PATHS = "trt_extra_plugin_lib_paths"
 _REGISTERED_FOR = "deploy_nms.library"  # Set by plugins/onnxruntime/register.cpp.
+# Earlier releases let some or all external data leave the model's folder.
+_GUARDS_EXTERNAL_DATA = (1, 32)
 
 
 def onnxruntime_library(*, cuda: bool = False) -> Path:
@@ -56,6 +58,10 @@ def session(
         model = model.SerializeToString()
     elif not isinstance(model, bytes) and not Path(model).is_file():
         raise DeployNmsError(f"There is no model file at {model}.")
+    if _release(ort.__version__) < _GUARDS_EXTERNAL_DATA:
+        from deploy_nms.external_data import check_contained
+
+        check_contained(model if isinstance(model, bytes) else Path(model))
 
     options = sess_options or ort.SessionOptions()
     # That provider registers our domain itself, and a session takes a domain only once.
@@ -73,6 +79,10 @@ def session(
     if plugin is not None:
         _check_opened(plugin)
     return made
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 def _provider_options(
@@ -102,7 +112,7 @@ def _register_library(options: "onnxruntime.SessionOptions", *, cuda: bool) -> N
 def _add_plugin(provider_options: dict[str, Any], version: str) -> Path:
     from deploy_nms.runtimes.gpu_libraries import gpu_libraries
 
-    if tuple(map(int, version.split(".")[:2])) < (1, 22):
+    if _release(version) < (1, 22):
         raise DeployNmsError(
             f"{_TENSORRT} can use our plugin from onnxruntime 1.22 on, and this is {version}. "
             f"Upgrade it, or use {_CUDA}."
