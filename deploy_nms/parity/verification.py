@@ -15,6 +15,7 @@ from deploy_nms.errors import DeployNmsError, require
 from deploy_nms.fusion import record as fused_record
 from deploy_nms.fusion.subject import FusedSubject
 from deploy_nms.heads.graph import quote
+from deploy_nms.images import require_libraries
 from deploy_nms.model_io import ModelSource, data_files, load_model, save_model
 from deploy_nms.parity import saved
 from deploy_nms.parity.detections import Arrays
@@ -55,6 +56,8 @@ def verify(
     _check_options(preprocessing, images, inputs, load, engine, original, save, check)
     limits = tolerances(score_tolerance, match_iou)
     require("polygraphy", "verify")
+    if check:
+        require_libraries()
     from deploy_nms.parity.fleet import Fleet
 
     with ExitStack() as stack:
