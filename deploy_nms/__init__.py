@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from deploy_nms.parity.verification import verify
     from deploy_nms.patching import patch
     from deploy_nms.runtimes.ort import onnxruntime_library, session
+    from deploy_nms.serving.bundling import bundle
     from deploy_nms.tuning.tuning import tune
 
 __all__ = [
     "DeployNmsError",
+    "bundle",
     "fuse",
     "onnxruntime_library",
     "patch",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use, so that each entry point loads only the libraries that it needs.
 _MODULES = {
+    "bundle": "serving.bundling",
     "fuse": "fusion.fusing",
     "onnxruntime_library": "runtimes.ort",
     "patch": "patching",
