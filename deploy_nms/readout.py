@@ -62,5 +62,7 @@ def _take(outputs: Mapping[str, np.ndarray], place: Place) -> np.ndarray:
 def _found(rows: Mapping[str, np.ndarray]) -> Found:
     scores = rows["scores"].reshape(-1).astype(np.float32)
     classes = rows.get("classes", np.zeros_like(scores)).reshape(-1).astype(np.int32)
+    if rows["boxes"].shape != (len(scores), 4) or classes.shape != scores.shape:
+        raise DeployNmsError("The model's outputs do not fit its metadata. Patch it anew.")
     carried = {role: array for role, array in rows.items() if role not in ROLES}
     return Found(rows["boxes"].astype(np.float32), scores, classes, carried)

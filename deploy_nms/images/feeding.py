@@ -116,6 +116,11 @@ class Feeder:
     def feeds(self, placed: Sequence[Pixels]) -> Feeds:
         """From up to `batch_size` results of `place`. The last one fills a fixed batch."""
         rows = [self._values(pixels) for pixels in placed]
+        if self.batch_size * rows[0].size >= 2**31:
+            raise DeployNmsError(
+                f"The model takes {self.batch_size:,} images at once, and a batch must have fewer "
+                "than 2^31 values. Export it with a smaller or a dynamic batch."
+            )
         rows += rows[-1:] * (self.batch_size - len(rows))
         batch = np.stack(rows) if len(self._image.shape) == 4 else rows[0]
         feeds = {self._image.name: np.ascontiguousarray(batch, self._image.dtype)}
