@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from deploy_nms import metadata, preprocessing
+from deploy_nms.commands import command_line
 from deploy_nms.errors import DeployNmsError
 from deploy_nms.form import THRESHOLDS, Form
 from deploy_nms.fusion.record import KEY as FUSED_KEY
@@ -302,14 +303,4 @@ def _flag(name: str) -> str:
 def _command(source: ModelSource, given: Mapping[str, Any], output: Path | None) -> str:
     """The command that was given, for a refusal to add its flags to."""
     path = "MODEL" if isinstance(source, onnx.ModelProto) else os.fspath(source)
-    words = ["deploy-nms", "patch", f"./{path}" if path.startswith("-") else path]
-    words += ["-o", str(output)] if output else []
-    for name, value in given.items():
-        several = isinstance(value, list | tuple)
-        if isinstance(value, bool):
-            words.append(_flag(name if value else f"no_{name}"))
-        elif name == "carry" and several:
-            words += [word for tensor in value for word in ("--carry", tensor)]
-        else:
-            words += [_flag(name), ",".join(map(str, value)) if several else value]
-    return " ".join(map(quote, words))
+    return command_line("patch", path, {"output": output, **given})

@@ -4,19 +4,17 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deploy_nms.cli import options as flags
-from deploy_nms.form import Family
 from deploy_nms.settings import MAX_DETECTIONS_LIMIT, Settings, Voting
 
 if TYPE_CHECKING:
     from deploy_nms.patching import Patched
 
-_SUPPRESSION, _FORM, _HEAD = "Suppression", "What to write", "A head described by hand"
-_OPEN, _VOTING = "What the graph leaves open", "Voting"
+_SUPPRESSION, _FORM, _VOTING = "Suppression", "What to write", "Voting"
 _FORMS = {
     "auto": "the SoftNMS node, and its body in standard ops",
     "plugin": "the SoftNMS node alone",
@@ -38,6 +36,7 @@ def _setting(text: str, default: object, metavar: str | None = None) -> Any:
     return _option(_SUPPRESSION, f"{text} Default: {default}.", metavar=metavar)
 
 
+@flags.with_flags(flags.HEAD, flags.PREPROCESSING)
 def patch(
     context: typer.Context,
     model: Annotated[Path, typer.Argument(help="An ONNX detector.", readable=False)],
@@ -125,42 +124,6 @@ def patch(
     runtime_thresholds: Annotated[
         bool | None, _option(_FORM, "Add the input `thresholds`: score, IoU and sigma.")
     ] = None,
-    family: Annotated[
-        str | None,
-        _option(_OPEN, f"One of {', '.join(get_args(Family))}.", metavar="NAME"),
-    ] = None,
-    anchors: Annotated[
-        str | None,
-        _option(_OPEN, "For raw YOLOv5 or v7 maps: pixels, finest level first.", metavar="W,H,..."),
-    ] = None,
-    strides: Annotated[
-        str | None, _option(_OPEN, "Of each level, if patch asks for them.", metavar="8,16,32")
-    ] = None,
-    boxes: Annotated[
-        str | None, _option(_HEAD, "A tensor, or channels of one: 'output0[:4]'.", metavar="TENSOR")
-    ] = None,
-    scores: Annotated[
-        str | None, _option(_HEAD, "Class scores, as in 'output0[5:]'.", metavar="TENSOR")
-    ] = None,
-    objectness: Annotated[
-        str | None, _option(_HEAD, "Multiplies the scores: 'output0[4]'.", metavar="TENSOR")
-    ] = None,
-    box_format: Annotated[
-        str | None, _option(_HEAD, "xyxy, cxcywh, xywh or yxyx.", metavar="FORMAT")
-    ] = None,
-    activation: Annotated[
-        str | None, _option(_HEAD, "To apply to the scores: none, sigmoid or softmax.")
-    ] = None,
-    background_class: Annotated[int | None, _option(_HEAD, "A score column to skip.")] = None,
-    resize: flags.ResizeOption = None,
-    pad_value: flags.PadValueOption = None,
-    input_size: flags.InputSizeOption = None,
-    input_layout: flags.InputLayoutOption = None,
-    channel_order: flags.ChannelOrderOption = None,
-    divide_by: flags.DivideByOption = None,
-    mean: flags.MeanOption = None,
-    std: flags.StdOption = None,
-    box_units: flags.BoxUnitsOption = None,
 ) -> None:
     """Add Soft-NMS to an ONNX detector, or put it in the place of the NMS that it has.
 
