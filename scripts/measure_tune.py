@@ -1,24 +1,30 @@
-"""Print the time, memory and agreement figures of docs/tune.md, for a default sweep on one thread.
+"""Print the time, memory and agreement figures of docs/tune.md, for a default sweep.
 
-    python -m scripts.measure_tune MODEL IMAGES LABELS.json [--family NAME] [--copies N] [--check]
+    python -m scripts.measure_tune MODEL IMAGES LABELS.json [--family NAME] [--threads N]
+        [--copies N] [--check]
 
-The model's classes must be COCO's. `--copies` repeats the images. `--check` needs pycocotools: it
-runs the three finalists as patched models, and scores what they find.
+The model must be unpatched, with COCO's classes. `--threads` is 1 unless given. `--copies` repeats
+the images. `--check` runs the three finalists as patched models, and has pycocotools score them.
 """
 
 import argparse
+import itertools
 import json
 import resource
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
+import numpy as np
 import onnx
 
 import deploy_nms
-from deploy_nms.tuning import sweeping
+from deploy_nms.images.feeding import Feeder
+from deploy_nms.model_io import load_model
+from deploy_nms.running import open_model, run_batch
 from deploy_nms.tuning.grid import MIN_SCORE
+from deploy_nms.tuning.job import read_labels
+from deploy_nms.tuning.results import Result
 from tests.support.labelled import STATS, coco_metrics, coco_results
 
 
@@ -37,22 +43,31 @@ def repeated(images: Path, labels: dict, copies: int, folder: Path) -> tuple[Pat
     return folder, folder / "labels.json"
 
 
-def timed_sweep(*arguments: Path, family: str | None):
-    run_batch, runs = sweeping.run_batch, []
+def clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
 
-    def timed(*given):
-        start = time.process_time()
-        outputs = run_batch(*given)
-        runs.append(time.process_time() - start)
-        return outputs
 
-    start = time.process_time()
-    with mock.patch.object(sweeping, "run_batch", timed):
-        result = deploy_nms.tune(*arguments, family=family, names="coco", threads=1)
-    total, network = time.process_time() - start, sum(runs[: result.images])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"{result}\n\n{len(runs)} runs of the network, {network:.1f} s for the images")
-    print(f"all else {total - network:.1f} s ({total / network - 1:.2f}x), peak {peak:.0f} MiB")
+def network_alone(model: Path, result: Result, paths: list[Path], threads: int) -> np.ndarray:
+    """A pass of its own, since in the sweep other work runs beside the network."""
+    infer, spent = open_model(model, threads=threads), np.zeros(2)
+    batches = Feeder.for_model(load_model(model), result.preprocessing).batches(paths)
+    while several := list(itertools.islice(batches, 32)):  # Back to back, with warm caches.
+        start = clocks()
+        for batch in several:
+            run_batch(infer, batch)
+        spent += clocks() - start
+    return spent
+
+
+def timed_sweep(model: Path, images: Path, labels: Path, **options):
+    start = clocks()
+    result = deploy_nms.tune(model, images, labels, names="coco", **options)
+    whole, peak = clocks() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    paths = [sample.path for sample in read_labels(labels, images).samples]
+    network = network_alone(model, result, paths, options["threads"])
+    print(f"{result}\n\nthreads: {options['threads']}, peak {peak:.0f} MiB")
+    for clock, alone, total in zip(("wall", "processor"), network, whole, strict=True):
+        print(f"{clock}: network {alone:.1f} s, whole sweep {total:.1f} s, {total / alone:.2f}x")
     return result
 
 
@@ -61,6 +76,7 @@ def main() -> None:
     for name in ("model", "images", "labels"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--family")
+    parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--copies", type=int)
     parser.add_argument("--check", action="store_true")
     given = parser.parse_args()
@@ -68,7 +84,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if given.copies:
             data = repeated(given.images, labels, given.copies, Path(folder))
-        result = timed_sweep(given.model, *data, family=given.family)
+        result = timed_sweep(given.model, *data, family=given.family, threads=given.threads)
         for choice in (one.choice for one in result.finalists if given.check):
             options = choice.options | {"family": given.family, "score_threshold": MIN_SCORE}
             onnx.save(deploy_nms.patch(given.model, **options), path := Path(folder, "a.onnx"))

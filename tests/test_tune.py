@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ import deploy_nms
 from deploy_nms.commands import command_line
 from deploy_nms.demo import DETECTOR
 from deploy_nms.tuning import sweeping
+from deploy_nms.tuning.threads import BUSY_BYTES, in_order
 from tests.support.labelled import (
     SMALL,
     STATS,
@@ -150,6 +152,30 @@ def test_each_metric_chooses(scenes, metric):
     hard = {choice: row[metric] for choice, row in result.table.items() if choice.soft == "none"}
     assert hard[result.finalists[0].choice] == max(hard.values())
     assert result.finalists[0].held_out == pytest.approx(max(hard.values()), abs=2)
+
+
+def test_threads_change_no_result(tuned, scenes):
+    folders = scenes / "images/val", scenes / "gt.json"
+    options = {"log_variance": "log_variance", "output": scenes / "tuned.onnx"}
+    result = deploy_nms.tune(DETECTOR, *folders, threads=3, **options)
+    assert result.to_json() == tuned[0].to_json()
+
+
+@pytest.mark.parametrize(("size", "ahead"), [(0, 4), (BUSY_BYTES // 2, 2), (2 * BUSY_BYTES, 1)])
+def test_threads_work_only_as_far_ahead_as_memory_allows(size, ahead):
+    numbers = iter(range(20))
+    results = in_order(str, numbers, 3, lambda _: size)
+    assert next(results) == "0"
+    assert next(numbers) == ahead + 1  # One more was taken, and waits for room.
+
+
+def test_threads_work_at_once_and_keep_the_order():
+    second_ran = threading.Event()
+
+    def work(number):
+        return second_ran.set() if number else second_ran.wait(60)
+
+    assert list(in_order(work, range(2), 2, lambda _: 0)) == [True, None]
 
 
 def test_yolo_labels_score_as_cocos(tuned, scenes):

@@ -29,7 +29,7 @@ LAST = Choice("gaussian", 0.3)
 def assert_sweep_is_exact(model, paths, folder, vote="score", low=0.001, high=0.06, **options):
     choices = [FIRST, LAST, replace(LAST, voting=Voting(vote) if vote != "none" else None)]
     given = {**options, "soft": "gaussian", "sigma": 0.5, "vote": vote, "score_threshold": low}
-    sweep = sweeping.Sweep(patch_model(model, given), model, {"threads": 1})
+    sweep = sweeping.Sweep(patch_model(model, given), model, {"threads": 2})
     swept = {low: list(sweep.run(paths, choices)), high: list(sweep.again(paths, choices, high))}
     for threshold, place in ((low, 0), (low, 2), (high, 2)):
         own = options | choices[place].options | {"score_threshold": threshold}
@@ -75,6 +75,19 @@ def test_options(scenes, tmp_path, options):
 def test_no_limit_changes_a_result(scenes, tmp_path, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
     assert_sweep_is_exact(DETECTOR, scenes, tmp_path)
+
+
+@pytest.mark.parametrize("outputs", [None, "ultralytics"], ids=["no tail", "tail"])
+def test_only_labelled_classes_are_voted_on(scenes, outputs):
+    options = {"vote": "score", "score_threshold": 0.001, "outputs": outputs}
+    sweep = sweeping.Sweep(patch_model(DETECTOR, options), DETECTOR, {"threads": 1})
+    voting = replace(FIRST, voting=Voting("score"))
+    labelled = {path: [number % 3] for number, path in enumerate(scenes)}
+    runs = sweep.run(scenes, [FIRST]), sweep.run(scenes, [voting])
+    for plain, voted, ours in zip(*runs, sweep.run(scenes, [voting], labelled), strict=True):
+        moves = np.isin(plain.classes, labelled[plain.path]) | bool(outputs)
+        assert (voted.boxes != plain.boxes).any()
+        assert np.array_equal(ours.boxes, np.where(moves[:, None], voted.boxes, plain.boxes))
 
 
 def test_a_fixed_batch_that_the_images_do_not_fill(scenes, tmp_path):

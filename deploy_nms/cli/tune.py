@@ -59,7 +59,7 @@ def tune(
     names: flags.NamesOption = None,
     provider: flags.ProviderOption = "cpu",
     threads: Annotated[
-        int | None, typer.Option(help="For the network.", show_default="one a core")
+        int | None, typer.Option(help="For the network and the sweep.", show_default="one a core")
     ] = None,
     hard: Annotated[str | None, _search("Hard NMS's IoUs.", DEFAULTS["hard"], "I,I,...")] = None,
     linear: Annotated[

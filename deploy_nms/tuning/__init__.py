@@ -5,6 +5,7 @@
     sweeping.py                   each image through the whole grid (grid.py)
     matching.py, metrics.py       detections against objects, and metrics for any sample of images
     comparing.py                  cross-validation and the paired bootstrap
+    threads.py                    the sweep and the scoring on several threads
     searching.py, evaluating.py   the command's two modes, whose results (results.py) are shown by
     summary.py, report.py
 

@@ -40,9 +40,16 @@ class CrossValidation:
     """Scores every setting on all the images, and on all but each fold of each split."""
 
     def __init__(
-        self, dataset: Dataset, settings: int, metric: str, seed: int, progress: Progress
+        self,
+        dataset: Dataset,
+        settings: int,
+        metric: str,
+        seed: int,
+        progress: Progress,
+        threads: int = 1,
     ) -> None:
         self._dataset, self._metric, self._seed, self._progress = dataset, metric, seed, progress
+        self._threads = threads
         random = np.random.default_rng([seed, 0])
         # Each split's folds have numbers of their own.
         self.folds = np.array(
@@ -50,15 +57,18 @@ class CrossValidation:
         )
         numbers = np.arange(SPLITS * FOLDS)
         others = (self.folds[numbers // FOLDS] != numbers[:, None]).astype(np.float64)
-        self.summaries: list[dict[str, float]] = []
         self._scores = np.zeros((settings, len(numbers)))
         self._thresholds = np.zeros((settings, len(numbers)), np.intp)
-        for setting in tracked(range(settings), settings, "Scoring", progress):
+
+        def score(setting: int) -> dict[str, float]:
             outcomes = dataset.outcomes(setting)
-            self.summaries.append(outcomes.summary())
             self._scores[setting] = outcomes.metric(metric, others)
             if metric == "f1":  # Its threshold is part of what is chosen.
                 self._thresholds[setting] = [*map(best_place, outcomes.counts.weighted(others).f1)]
+            return outcomes.summary()
+
+        scored = dataset.scored(score, range(settings), threads)
+        self.summaries = list(tracked(scored, settings, "Scoring", progress))
 
     def best(self, among: Sequence[int]) -> int:
         """On all the images."""
@@ -78,11 +88,12 @@ class CrossValidation:
         # images do to every setting cancels.
         resamples = random.multinomial(count, [1 / count] * count, RESAMPLES)
         weights = np.vstack([np.ones(count), resamples])
-        scores = np.zeros((len(picks), SPLITS, len(weights)))
-        steps = list(np.ndindex(len(picks), SPLITS))
-        for place, split in tracked(steps, len(steps), "Resampling", self._progress):
-            scores[place, split] = self._held_out(picks[place], self.folds[split], images, weights)
-        means = scores.mean(axis=1)
+        steps = [(own, folds) for own in picks for folds in self.folds]
+        scored = self._dataset.scored(
+            lambda step: self._held_out(*step, images, weights), steps, self._threads
+        )
+        scores = list(tracked(scored, len(steps), "Resampling", self._progress))
+        means = np.reshape(scores, (len(picks), SPLITS, -1)).mean(axis=1)
         return means[:, 0].tolist(), [_gain(other - means[0]) for other in means[1:]]
 
     def _held_out(

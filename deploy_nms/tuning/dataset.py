@@ -13,9 +13,12 @@ from deploy_nms.images.reading import UnreadableImageError
 from deploy_nms.tuning.labels import Classes, Integers, Labels
 from deploy_nms.tuning.matching import MATCH, Matches, Seen, Truth, match
 from deploy_nms.tuning.metrics import COCO_DETECTIONS, Outcomes
+from deploy_nms.tuning.threads import in_order
 
 Progress = Callable[[str, int, int], None]  # The step's name, how much is done, and of how much.
 _Item = TypeVar("_Item")
+_Done = TypeVar("_Done")
+_OUTCOME_BYTES = 100  # For each detection, while it is scored.
 
 
 def tracked(items: Iterable[_Item], total: int, name: str, progress: Progress) -> Iterator[_Item]:
@@ -74,6 +77,14 @@ class Dataset:
     def matches(self, image: int, setting: int) -> Matches:
         start, end = self._offsets[image][setting : setting + 2].tolist()
         return np.frombuffer(os.pread(self._file.fileno(), end - start, start), MATCH)
+
+    def scored(
+        self, score: Callable[[_Item], _Done], items: Iterable[_Item], threads: int
+    ) -> Iterator[_Done]:
+        """For a `score` that reads one `outcomes`, on as many threads as memory allows."""
+        detections = sum(int(np.diff(one).max()) for one in self._offsets) // MATCH.itemsize
+        size = _OUTCOME_BYTES * detections
+        return in_order(score, items, threads, lambda _: size)
 
     def rematched(self, results: Iterable[Seen]) -> Outcomes:
         """For other detections in the same images."""

@@ -1,5 +1,6 @@
 """The native nodes on their own, fed with the tensors that a model gives to its node."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -34,47 +35,62 @@ class Kernels:
         self._encoding = record.head.encoding
         self._variance = record.voting.variance if record.voting else VarianceEncoding()
         self._sessions: dict[object, Infer] = {}
+        self._opening = threading.Lock()
 
     def suppress(self, inputs: Feeds, settings: Settings) -> Feeds:
         given = {**inputs, "thresholds": np.array(settings.thresholds, np.float32)}
         feeds = {name: given[name] for name in self._encoding.inputs}
-        if settings not in self._sessions:
-            attributes = node_attributes(settings, self._encoding)
-            self._sessions[settings] = _one_node(OP_TYPE, attributes, feeds, OUTPUTS)
+        with self._opening:
+            if settings not in self._sessions:
+                attributes = node_attributes(settings, self._encoding)
+                self._sessions[settings] = _one_node(OP_TYPE, attributes, feeds, OUTPUTS)
         return self._sessions[settings](feeds)
 
     def vote(
-        self, inputs: Feeds, settings: Settings, results: Sequence[Feeds], votings: Sequence[Voting]
+        self,
+        inputs: Feeds,
+        settings: Settings,
+        results: Sequence[Feeds],
+        votings: Sequence[Voting],
+        classes: Sequence[Sequence[int]] | None,
     ) -> dict[Voting, Boxes]:
         """The voted boxes of several `suppress` results, as [results,B,K,4].
 
         A voted box depends on its anchor, its class and the candidates, but not on the other picks.
-        So each pick of any result is voted on once.
+        So each pick of any result is voted on once. With `classes`, which are for the first images
+        of the batch, all other picks keep their boxes.
         """
         group = MAX_DETECTIONS_LIMIT // settings.max_detections
         parts = [
-            self._vote(inputs, settings, results[start : start + group], votings)
+            self._vote(inputs, settings, results[start : start + group], votings, classes)
             for start in range(0, len(results), group)
         ]
         return {voting: np.concatenate([part[voting] for part in parts]) for voting in votings}
 
     def _vote(
-        self, inputs: Feeds, settings: Settings, results: Sequence[Feeds], votings: Sequence[Voting]
+        self,
+        inputs: Feeds,
+        settings: Settings,
+        results: Sequence[Feeds],
+        votings: Sequence[Voting],
+        classes: Sequence[Sequence[int]] | None,
     ) -> dict[Voting, Boxes]:
         picks = np.stack([np.hstack([one[name] for one in results]) for name in _PICK], axis=2)
         batch, rows, _ = picks.shape
+        moves = np.hstack([np.arange(settings.max_detections) < one["num_dets"] for one in results])
         ballots = np.zeros_like(picks)
         counts, places = np.zeros((batch, 1), np.int32), np.zeros((batch, rows), np.intp)
-        for image in range(batch):
-            distinct, places[image] = np.unique(picks[image].view(np.int64)[:, 0], False, True)
+        for image, own in enumerate(moves):
+            if classes is not None:
+                own &= np.isin(picks[image, :, 0], classes[image] if image < len(classes) else [])
+            pairs = picks[image, own].view(np.int64)[:, 0]
+            distinct, places[image, own] = np.unique(pairs, return_inverse=True)
             ballots[image, : len(distinct)] = distinct.view(np.int32).reshape(-1, 2)
             counts[image] = len(distinct)
         given = {**inputs, "thresholds": np.array(settings.thresholds, np.float32)}
         given |= {"num_dets": counts, _PICK[0]: ballots[..., 0], _PICK[1]: ballots[..., 1]}
 
-        shape = (batch, len(results), settings.max_detections)
-        is_pick = np.arange(shape[2]) < np.stack([one["num_dets"] for one in results], axis=1)
-        voted = {}
+        unmoved, voted = np.hstack([one["det_boxes"] for one in results]), {}
         for voting in votings:
             variance = self._variance if voting.vote == "variance" else VarianceEncoding()
             node = VotingNode(
@@ -82,12 +98,13 @@ class Kernels:
             )
             given["vote_sigma"] = np.array([voting.vote_sigma], np.float32)
             feeds = {name: given[name] for name in node.inputs}
-            if node not in self._sessions:
-                outputs = [VOTED_BOXES]
-                self._sessions[node] = _one_node(VOTING_OP_TYPE, node.attributes, feeds, outputs)
+            with self._opening:
+                if node not in self._sessions:
+                    opened = _one_node(VOTING_OP_TYPE, node.attributes, feeds, [VOTED_BOXES])
+                    self._sessions[node] = opened
             boxes = self._sessions[node](feeds)[VOTED_BOXES]
-            boxes = boxes[np.arange(batch)[:, None], places].reshape(*shape, 4)
-            voted[voting] = np.where(is_pick[..., None], boxes, 0).swapaxes(0, 1)
+            boxes = np.where(moves[..., None], boxes[np.arange(batch)[:, None], places], unmoved)
+            voted[voting] = boxes.reshape(batch, len(results), -1, 4).swapaxes(0, 1)
         return voted
 
 

@@ -51,6 +51,11 @@ class Classes:
     of_model: dict[int, int]
     notices: tuple[str, ...] = ()
 
+    def of_model_in(self, sample: Sample) -> list[int]:
+        """The model's classes of which an image has an object or a crowd region."""
+        labels = set(map(self.of_category.get, sample.categories.tolist()))
+        return [number for number, label in self.of_model.items() if label in labels]
+
 
 def shared_classes(labels: Labels, model_names: Mapping[int, str], ids: Sequence[int]) -> Classes:
     """`ids` are the classes that the model can emit, as far as they are known."""

@@ -1,6 +1,7 @@
 """A patched model in two parts: the network before its nodes, and whatever follows them."""
 
 import tempfile
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -42,6 +43,7 @@ class Parts:
         # By the name of the nodes' input. One packed tensor can serve several.
         self.inputs = {role: _PROBE + name for role, name in (needed | node.variances).items()}
         self._tail: Infer | None = None
+        self._opening = threading.Lock()
         self._tail_model, self.tail_inputs = None, []
         if not {value.name for value in read} <= set(node.outputs.values()):
             self._tail_model = model.clone()
@@ -56,13 +58,18 @@ class Parts:
         constants = threshold_feeds(model, record, record.settings)
         self.feeder = Feeder.for_model(model, record.preprocessing, constants)
 
+    @property
+    def has_tail(self) -> bool:
+        return self._tail_model is not None
+
     def found(self, tensors: Feeds, emitted: Feeds) -> list[Found]:
         """What the model makes of its nodes' outputs, for each image of the batch."""
         outputs = {name: emitted[role] for role, name in self._emitted.items()}
         if self._tail_model:
             feeds = {_PROBE + name: array for name, array in outputs.items()}
             feeds |= {key: tensors[key] for key in self.tail_inputs}
-            self._tail = self._tail or self._open_tail(self._tail_model, feeds)
+            with self._opening:
+                self._tail = self._tail or self._open_tail(self._tail_model, feeds)
             outputs = {key.removeprefix(2 * _PROBE): a for key, a in self._tail(feeds).items()}
         return read_detections(self.record, outputs, self.feeder.batch_size)
 

@@ -49,11 +49,14 @@ def search(job: Job, patch_options: Mapping[str, Any], output: Path | None) -> S
     _check_enough(sum(not classes.of_category.keys().isdisjoint(one) for one in scored))
     sweep = Sweep(patched, job.model, {**job.options, **patch_options})
     del patched  # Or its weights would be in memory twice.
-    dataset = job.dataset(sweep.run(job.paths, choices), classes, sweep.preprocessing)
+    labelled = {sample.path: classes.of_model_in(sample) for sample in job.labels.samples}
+    dataset = job.dataset(sweep.run(job.paths, choices, labelled), classes, sweep.preprocessing)
     _check_enough(sum(len(objects) > 0 for objects in dataset.objects))
 
     seed = job.options.get("seed", 0)
-    validation = CrossValidation(dataset, len(choices), job.metric, seed, job.progress)
+    validation = CrossValidation(
+        dataset, len(choices), job.metric, seed, job.progress, sweep.threads
+    )
     finalists, picks = _finalists(validation, choices)
     shown = [one for one in finalists if one.gain and one.gain.verdict == "better"]
     recommended = max(shown or finalists[:1], key=lambda one: one.held_out)
