@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 import deploy_nms
 from deploy_nms.commands import command_line
@@ -297,6 +297,24 @@ def test_labels_that_nothing_matches_get_no_ap_of_zero(scenes, command):
     status, out, message = command(*changed)
     assert (status, out) == (2, "")
     assert "No detection matches any labelled object" in message
+
+
+def test_classes_that_are_named_but_not_labelled_get_a_notice(tuned, scenes, command):
+    def keep_one_class(rows):
+        rows[:] = [row for row in rows if row["category_id"] == rows[0]["category_id"]]
+
+    assert "Most classes have no object" in command(*relabelled(scenes, keep_one_class))[2]
+    assert not any("Most classes" in notice for notice in tuned[0].notices)
+
+
+def test_labels_are_for_the_upright_picture(scenes, tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for path in (scenes / "images/val").iterdir():
+        Image.open(path).transpose(Image.Transpose.ROTATE_90).save(tmp_path / path.name, exif=exif)
+    model = patched(tmp_path / "a.onnx")
+    turned = deploy_nms.tune(model, tmp_path, scenes / "gt.json", evaluate_only=True, threads=1)
+    assert turned.metrics == tune(scenes, model, evaluate_only=True).metrics
 
 
 def test_a_precision_out_of_reach_writes_no_model(scenes, command):

@@ -207,6 +207,37 @@ def test_a_name_in_another_folder_is_another_image(coco):
         coco(document(), ["two/a.jpg"])
 
 
+def test_a_name_is_first_a_path_from_the_images_folder(coco, tmp_path):
+    images = [{"id": 9, "file_name": "a.jpg"}, {"id": 10, "file_name": "more/a.jpg"}]
+    labels = coco(document(images=images), ["a.jpg", "more/a.jpg"])
+    paths = [tmp_path / "val" / image["file_name"] for image in images]
+    assert ([sample.path for sample in labels.samples], labels.notices) == (paths, [])
+
+
+def test_labels_that_name_another_folder_get_a_notice(coco):
+    labels = coco(document(images=[{"id": 9, "file_name": "train/a.jpg"}]), ["a.jpg"])
+    assert "train/a.jpg is taken for" in labels.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("train", "val", "splits"),
+    [
+        ("images/train", "images/val", "path: ../data\ntrain: [images/train]\nval: images/val"),
+        ("train/images", "valid/images", "train: ../train/images\nval: ../valid/images\ntest:"),
+    ],
+    ids=["Ultralytics", "Roboflow"],
+)
+def test_training_images_get_a_notice(tmp_path, train, val, splits):
+    for folder in (train, val):
+        write(
+            tmp_path, {f"{folder}/a.jpg": "", f"{folder}/a.txt".replace("images", "labels"): ROWS}
+        )
+    write(tmp_path, {"data.yaml": f"{splits}\nnames: [cat, traffic light, dog]"})
+    assert not read_labels(tmp_path / "data.yaml", tmp_path / val).notices
+    (notice,) = read_labels(tmp_path / "data.yaml", tmp_path).notices
+    assert f"for training: {tmp_path / train}/a.jpg." in notice
+
+
 def test_classes_that_the_model_lacks_are_named_and_not_scored(coco):
     labels = coco(document())
     labels.samples[0].is_crowd[:] = False

@@ -82,6 +82,14 @@ def test_it_has_the_figures_charts_groups_and_pictures(made):
     assert {box["class"].endswith("common") for box in page.all("rect")} == {False, is_sweep}
 
 
+def test_a_group_of_few_images_gets_no_interval(made):
+    result, page = made
+    sizes = [int(text.split()[1][:-1]) for text in page.texts if text.startswith("images: ")]
+    gains = len(getattr(result, "finalists", ())[1:])
+    assert min(sizes) < 10
+    assert page.texts.count("too few images") == gains * sum(size < 10 for size in sizes)
+
+
 def test_losses_are_shown_beside_gains():
     assert most_changed(np.array([5, 4, 3, 2, 1, 0, -0.1, 6])) == [7, 0, 1, 2, 3, 6]
     assert most_changed(np.array([1, 2, 3, 4, -1, -2, -3, -4])) == [3, 2, 1, 5, 6, 7]

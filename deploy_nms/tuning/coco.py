@@ -22,8 +22,8 @@ _LISTS = ("images", "annotations", "categories")
 _FLAGS = {"0": False, "1": True, "false": False, "true": True, "none": False}
 
 
-def read_coco(path: Path, images: Sequence[Path]) -> Labels:
-    """Only the images that the file lists are labelled."""
+def read_coco(path: Path, root: Path, images: Sequence[Path]) -> Labels:
+    """Only the images that the file lists are labelled. `root` is where `images` were found."""
     document = _load(path)
     categories, listed = (_by_id(path, document, name) for name in ("categories", "images"))
     numbers = {key: number for number, key in enumerate(categories)}
@@ -47,7 +47,7 @@ def read_coco(path: Path, images: Sequence[Path]) -> Labels:
             file_names[key] = str(entry["file_name"])
             width, height = (round(float(entry.get(side) or 0)) for side in ("width", "height"))
             sizes[key] = (width, height) if min(width, height) > 0 else None
-    files = _files(path, file_names, images)
+    files, notices = _files(path, file_names, root, images)
     samples = []
     # COCO's tools break ties between scores by the images' ids.
     for key in sorted(files, key=lambda key: (len(key), key)):
@@ -55,7 +55,7 @@ def read_coco(path: Path, images: Sequence[Path]) -> Labels:
         classes, is_crowd = rows[:, 4].astype(np.intp), rows[:, 5] > 0
         samples.append(Sample(files[key], rows[:, :4], classes, is_crowd, size=sizes[key]))
 
-    labels = Labels(samples, names, numbered_as_model=False, files=[path])
+    labels = Labels(samples, names, numbered_as_model=False, files=[path], notices=notices)
     if absent := [name for key, name in file_names.items() if key not in files]:
         labels.notices.append(f"Left out, as --images does not hold them: {some(absent)}.")
     if unlisted := sorted(set(images) - set(files.values())):
@@ -123,13 +123,17 @@ def _parts(path: PurePath) -> tuple[str, ...]:
     return tuple(unicodedata.normalize("NFC", part) for part in parts)
 
 
-def _files(path: Path, names: dict[str, str], images: Sequence[Path]) -> dict[str, Path]:
+def _files(
+    path: Path, names: dict[str, str], root: Path, images: Sequence[Path]
+) -> tuple[dict[str, Path], list[str]]:
     """By whole file names if any fits. Else they are another machine's, and their ends count."""
-    by_end = defaultdict(list)
+    by_end, from_root = defaultdict(list), defaultdict(list)
     for image in images:
+        from_root[_parts(image.relative_to(root))].append(image)
         parts = _parts(Path(os.path.abspath(image)))  # noqa: PTH100 (drops "..")
         for start in range(len(parts)):
             by_end[parts[start:]].append(image)
+    by_end |= from_root  # So `a.jpg` is not also `more/a.jpg`.
     wanted = {key: _parts(PureWindowsPath(name)) for key, name in names.items()}
     ends = {key: parts for key, parts in wanted.items() if parts in by_end} or {
         key: max(fitting, key=len)
@@ -153,4 +157,10 @@ def _files(path: Path, names: dict[str, str], images: Sequence[Path]) -> dict[st
                 f"{quote(path)} has two entries for {quote(by_end[end][0])}: images "
                 f"{quote(other)} and {quote(key)}."
             )
-    return {key: image for image, key in keys.items()}
+    files = {key: image for image, key in keys.items()}
+    first = next(iter(files))
+    guess = (
+        f"The labels name other folders than those of --images, so {quote(names[first])} is taken "
+        f"for {quote(files[first])}, and so on. Check that they are these images' labels."
+    )
+    return files, [] if ends[first] == wanted[first] else [guess]

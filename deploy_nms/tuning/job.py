@@ -15,7 +15,7 @@ from deploy_nms.preprocessing import Preprocessing
 from deploy_nms.running import names_for
 from deploy_nms.tuning.coco import read_coco
 from deploy_nms.tuning.dataset import Dataset, Progress, tracked
-from deploy_nms.tuning.labels import Classes, Labels, shared_classes
+from deploy_nms.tuning.labels import Classes, Labels, shared_classes, some
 from deploy_nms.tuning.matching import Seen
 from deploy_nms.tuning.metrics import COCO_DETECTIONS
 from deploy_nms.tuning.yolo import YAML_SUFFIXES, read_yolo
@@ -28,7 +28,7 @@ def read_labels(source: Path, folder: Path) -> Labels:
     if os.path.isdir(source) or source.suffix.lower() in YAML_SUFFIXES:  # noqa: PTH112
         labels = read_yolo(source, folder, images)
     else:
-        labels = read_coco(source, images)
+        labels = read_coco(source, folder, images)
     labels.files += images
     return labels
 
@@ -89,6 +89,14 @@ class Job:
     def _notices(self, dataset: Dataset) -> Iterator[str]:
         yield from self.labels.notices
         yield from dataset.classes.notices
+        present = {label for objects in dataset.objects for label in objects.tolist()}
+        absent = [name for label, name in enumerate(dataset.classes.names) if label not in present]
+        if len(absent) > len(present):
+            yield (
+                f"Most classes have no object ({some(absent)}). AP leaves them out, but precision "
+                "and F1 count their detections as false. If they were not labelled, take their "
+                "names out of the labels."
+            )
         if dataset.limit is None:
             yield (
                 f"An image has {dataset.most_of_a_class:,} objects of one class, so every "

@@ -47,9 +47,12 @@ def _of_search(done: Search) -> dict[str, Any]:
     result, dataset = done.result, done.dataset
     setting = {choice: number for number, choice in enumerate(result.table)}
     outcomes = {str(one.choice): dataset.outcomes(setting[one.choice]) for one in result.finalists}
-    groups = [
-        (*group, *done.validation.compare(done.picks, group[1])) for group in _groups(dataset)
-    ]
+    groups = []
+    for name, images, objects in _groups(dataset):
+        scores, gains = done.validation.compare(done.picks, images)
+        # Resamples of a few images hardly differ, so any gain would look certain.
+        has_interval = sum(len(dataset.objects[n]) > 0 for n in images) >= comparing.MIN_IMAGES
+        groups.append((name, images, objects, scores, gains, has_interval))
 
     baseline, *others = result.finalists
     rival = result.recommended
@@ -83,7 +86,9 @@ def _threshold(done: Search, finalist: Finalist, outcomes: Mapping[str, Outcomes
 
 def _of_evaluation(done: Evaluated) -> dict[str, Any]:
     result, dataset = done.result, done.dataset
-    groups = [(*group, [dataset.outcomes(0, group[1]).summary()], ()) for group in _groups(dataset)]
+    groups = [
+        (*group, [dataset.outcomes(0, group[1]).summary()], (), False) for group in _groups(dataset)
+    ]
     threshold = (result.threshold or result.as_it_stands).score_threshold
     worst = examples.most_changed(examples.errors(dataset, 0, threshold))
     shown = []

@@ -64,6 +64,7 @@ def tune(
     outputs = {flag: Path(path) for flag, path in asked.items() if path is not None}
     progress("Reading labels", 0, 1)
     labelled = read_labels(Path(labels), Path(images))
+    progress("Loading the model", 0, 1)
     others = (Path(given[name]) for name in ("names", "engine") if name in given)
     _check_outputs(outputs, [source, *data_files(load_model(source)), *labelled.files, *others])
 

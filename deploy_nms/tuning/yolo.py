@@ -4,8 +4,8 @@ import functools
 import math
 import os
 import unicodedata
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ def read_yolo(source: Path, root: Path, images: Sequence[Path]) -> Labels:
     """`source` is a folder or a data.yaml, and `root` the folder that `images` were found in."""
     source = _absolute(source)
     description = _description(source) if source.is_dir() else source
-    names, keypoint_values = _read_description(description) if description else ({}, 0)
+    names, keypoint_values, splits = _read_description(description) if description else ({}, 0, {})
     files, orphans = _label_files(source, _absolute(root), [_absolute(one) for one in images])
     samples = []
     for image, file in zip(images, files, strict=True):
@@ -42,7 +42,23 @@ def read_yolo(source: Path, root: Path, images: Sequence[Path]) -> Labels:
         labels.notices.append(f"Background, as they have no label file: {some(background)}.")
     if orphans:
         labels.notices.append(f"Left out, as --images has no image for them: {some(orphans)}.")
+    if trained := [one for one in images if _splits_of(_absolute(one), splits) == {"train"}]:
+        labels.notices.append(
+            f"Scored, though {quote(description)} has them for training: {some(trained)}. A model "
+            "does better on those than it will in use. Point --images at the validation images."
+        )
     return labels
+
+
+def _splits_of(image: Path, splits: Mapping[str, Any]) -> set[str]:
+    """By the ends of their folders, since Roboflow's `../train/images` leads nowhere."""
+    found = set()
+    for name, entry in splits.items():
+        for folder in entry if isinstance(entry, list) else [entry]:
+            end = tuple(part for part in PureWindowsPath(str(folder)).parts if part != "..")
+            if any(parent.parts[-len(end) :] == end for parent in image.parents):
+                found.add(name)
+    return found
 
 
 def _absolute(path: Path) -> Path:
@@ -68,11 +84,11 @@ def _description(folder: Path) -> Path | None:
     return None
 
 
-def _read_description(path: Path) -> tuple[dict[int, str], int]:
-    """The class names, and how many numbers a pose's row has after its box."""
+def _read_description(path: Path) -> tuple[dict[int, str], int, dict[str, Any]]:
+    """The class names, how many numbers a pose's row has after its box, and the splits' folders."""
     text = read_text(path)
     if path.name.lower() == _NAME_LIST:
-        return dict(enumerate(line.strip() for line in text.splitlines() if line.strip())), 0
+        return dict(enumerate(line.strip() for line in text.splitlines() if line.strip())), 0, {}
     try:
         # This loader leaves the classes `no`, `on` and `007` as text.
         document: Any = yaml.load(text, yaml.BaseLoader)
@@ -83,7 +99,8 @@ def _read_description(path: Path) -> tuple[dict[int, str], int]:
         listed = document["names"]
         pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
         names = {int(number): name.strip() for number, name in pairs}
-        return names, math.prod(map(int, document.get("kpt_shape") or [0]))
+        splits = {name: document[name] for name in ("train", "val", "test") if name in document}
+        return names, math.prod(map(int, document.get("kpt_shape") or [0])), splits
     except (TypeError, KeyError, ValueError, AttributeError) as error:
         raise DeployNmsError(
             f"{quote(path)} must have `names`: a list, or a name for each class number. Any "
