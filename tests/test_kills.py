@@ -1,6 +1,6 @@
 """A kill at any step of a write leaves the old output or the new one, never a part or a mixture."""
 
-import os
+import json
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -22,19 +22,26 @@ def start(tmp_path):
     return tmp_path / "start"
 
 
-def killed_and_finished(start, line):
-    done = subprocess.run(
-        [sys.executable, "-B", "-m", "tests.support.killing", *line.split()],
-        cwd=start.parent,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    killed = list(start.parent.glob("killed-*"))
-    sizes = {path.stat().st_size for folder in killed for path in folder.rglob("*")}
-    assert 100 in sizes, "no run died in the middle of a file"
-    return killed, start.with_name("finished")
+@pytest.fixture(scope="module")
+def killer():
+    """One process for all the tests, since starting it takes longer than a test."""
+    command = [sys.executable, "-B", "-m", "tests.support.killing"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as process:
+        yield process
+
+
+@pytest.fixture
+def killed_and_finished(killer, start):
+    def run(line):
+        print(json.dumps([str(start), *line.split()]), file=killer.stdin, flush=True)
+        assert killer.stdout.readline() == "0\n"
+        killed = list(start.parent.glob("killed-*"))
+        sizes = {path.stat().st_size for folder in killed for path in folder.rglob("*")}
+        assert 100 in sizes, "no run died in the middle of a file"
+        return killed, start.with_name("finished")
+
+    return run
 
 
 def save(path, *, external, count=1000):
@@ -54,10 +61,10 @@ def whole(path):
 
 @pytest.mark.parametrize("external", [False, True], ids=["one file", "external data"])
 @pytest.mark.parametrize("output", ["new.onnx", "old.onnx", "in.onnx"])
-def test_patch(start, output, external):
+def test_patch(start, killed_and_finished, output, external):
     save(start / "in.onnx", external=external)
     save(start / "old.onnx", external=external, count=2000)
-    killed, finished = killed_and_finished(start, f"patch in.onnx -o {output}")
+    killed, finished = killed_and_finished(f"patch in.onnx -o {output}")
     allowed = {whole(start / output), whole(finished / output)}
     assert len(allowed) == 2
     if external and output == "old.onnx":
@@ -67,24 +74,30 @@ def test_patch(start, output, external):
         assert {whole(folder / name) for folder in killed} == {whole(start / name)}
 
 
-def test_fuse(start):
+def test_fuse(start, killed_and_finished):
     for name in ("a.onnx", "b.onnx", "out.onnx"):
         save_patched(start / name)
-    killed, finished = killed_and_finished(start, "fuse a.onnx b.onnx -o out.onnx")
+    killed, finished = killed_and_finished("fuse a.onnx b.onnx -o out.onnx")
     left = {whole(folder / "out.onnx") for folder in killed}
     assert left == {whole(start / "out.onnx"), whole(finished / "out.onnx")}
 
 
+def test_bundle(start, killed_and_finished):
+    def files(folder):
+        return frozenset(
+            (path.relative_to(folder), path.stat().st_mode, path.is_file() and path.read_bytes())
+            for path in folder.rglob("*")
+        )
+
+    save_patched(start / "in.onnx", target="standard")  # So that there are no sources to copy.
+    killed, finished = killed_and_finished("bundle in.onnx --for deepstream -o out")
+    assert {files(folder / "out") for folder in killed} == {frozenset(), files(finished / "out")}
+
+
 @pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
-def test_build(start):
+def test_build(start, killed_and_finished):
     onnx.save(patch(tiny_detector(), **TINY_HEAD), start / "in.onnx")
     (start / "in.engine").write_bytes(b"an older engine")
-    killed, finished = killed_and_finished(start, "build in.onnx --runtime rtx --arch 89")
+    killed, finished = killed_and_finished("build in.onnx --runtime rtx --arch 89")
     left = {(folder / "in.engine").read_bytes() for folder in killed}
-    left.remove(b"an older engine")
-    # Two builds need not give the same bytes.
-    expected = (finished / "in.engine").read_bytes()
-    assert left
-    for engine in left:
-        assert engine[:8] == expected[:8]
-        assert len(engine) == len(expected)
+    assert left == {b"an older engine", (finished / "in.engine").read_bytes()}
