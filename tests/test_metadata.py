@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from functools import reduce
 from itertools import product
 from operator import getitem
@@ -56,14 +57,21 @@ def test_patch_and_inspect_evaluate_nothing_of_an_exporters(command, payload):
 @pytest.mark.parametrize("name", sorted(MODEL_COMMANDS.keys() - {"build"}))
 def test_no_command_evaluates_it(command, name):
     arguments = model_command(name, "model.onnx")
-    # The names become part of our record, and reach each report, label file and script.
-    names = {"names": repr({0: " ".join(PAYLOADS).replace("\n", " "), 1: PAYLOADS[2]})}
-    hostile = with_properties(block_finder(), **dict.fromkeys(EXPORTERS_KEYS, CODE) | names)
-    model = onnx.load(save_patched("model.onnx", hostile))
-    assert command(*arguments)[0] in (0, 2)
+    names = [PAYLOADS[2], " ".join(PAYLOADS).replace("\n", " ")]
+    properties = dict.fromkeys(EXPORTERS_KEYS, CODE) | {"names": repr(dict(enumerate(names)))}
+    hostile = with_properties(block_finder(), **properties)
+    patched = save_patched("other.onnx", hostile)
     for key, payload in product((metadata.KEY, fused_record.KEY), PAYLOADS):
-        onnx.save(with_properties(model, **{key: payload}), "model.onnx")
-        assert command(*arguments)[0] in (0, 2)
+        onnx.save(with_properties(onnx.load(patched), **{key: payload}), "model.onnx")
+        status, _, message = command(*arguments)
+        assert status == 2
+        assert re.search("metadata|is fused|is patched", message), message
+
+    # The names become part of our record, and reach each report, label file and script.
+    Path("data.yaml").write_text(json.dumps({"names": names}))
+    onnx.save(hostile if "--original" in name else onnx.load(patched), "model.onnx")
+    status, _, message = command(*arguments)
+    assert status == 0, message
     assert not Path("ran").exists()
 
 
