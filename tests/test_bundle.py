@@ -61,6 +61,7 @@ def test_the_function(model, tmp_path):
         ("model.onnx --for triton -o model.onnx", "not an empty folder"),
         ("model.onnx --for triton -o .", "current folder"),
         ("model.onnx --for triton -o absent/out", "Cannot write"),
+        ("model.onnx --for triton -o caf\udce9", "only UTF-8 paths"),
     ],
 )
 def test_bad_input_changes_nothing(model, command, tmp_path, arguments, message):

@@ -56,8 +56,8 @@ def session(
 
     if hasattr(model, "SerializeToString"):
         model = model.SerializeToString()
-    elif not isinstance(model, bytes) and not Path(model).is_file():
-        raise DeployNmsError(f"There is no model file at {model}.")
+    elif not isinstance(model, bytes):
+        _check_path(os.fspath(model))
     if _release(ort.__version__) < _GUARDS_EXTERNAL_DATA:
         from deploy_nms.external_data import check_contained
 
@@ -79,6 +79,15 @@ def session(
     if plugin is not None:
         _check_opened(plugin)
     return made
+
+
+def _check_path(path: str) -> None:
+    if not Path(path).is_file():
+        raise DeployNmsError(f"There is no model file at {path}.")
+    try:
+        path.encode()
+    except UnicodeEncodeError as error:
+        raise DeployNmsError(f"onnxruntime opens only UTF-8 paths, unlike {path!a}.") from error
 
 
 def _release(version: str) -> tuple[int, ...]:
