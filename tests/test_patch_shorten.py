@@ -174,6 +174,20 @@ def test_other_outputs_stay_also_when_patching_again():
         np.testing.assert_allclose(run(patched, feeds)[mean], run(model, feeds)[mean], rtol=1e-5)
 
 
+def test_an_output_from_the_mask_coefficients_stays_when_they_are_read_earlier():
+    class Segmenter(Yolov8):
+        def forward(self, image):
+            masks = torch.cat([box.flatten(2) for box, _ in self.maps(image)], 2)
+            return torch.cat([super().forward(image), masks], 1).transpose(1, 2), masks.mean(2)
+
+    model = export(Segmenter(), output_names=["head", "embedding"])
+    onnx.helper.set_model_props(model, {"names": "['a', 'b', 'c']", "task": "segment"})
+    once = assert_as_with_the_whole_head(model)
+    assert record_of(once).head.carried["det_mask_coefficients"].channels is None
+    for patched in (once, checked(once, sigma=0.3)):
+        assert names(patched.graph.output)[4:] == ["det_mask_coefficients", "embedding"]
+
+
 def test_what_is_computed_for_a_carried_tensor_is_not_computed_twice():
     model = export(Yolov8(), output_names=["head"])
     patched = assert_as_with_the_whole_head(model, carry="head[:,4:,:]")

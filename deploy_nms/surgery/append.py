@@ -20,6 +20,7 @@ def plan_for_head(op: Builder, tensors: Mapping[str, ir.Value], head: Head) -> P
         logits = head.encoding.activation == "sigmoid"
         inputs |= grids.decoded(op, tensors, inputs["boxes"], head.grid, logits=logits)
     consumed = {tensors[name] for source in head.sources.values() for name in source.tensors}
+    consumed |= {tensors[one.tensor] for one in head.carried.values()}
     return Plan(head, [Site(inputs)], consumed, is_raw_head=True)
 
 

@@ -145,7 +145,9 @@ def _kept_outputs(
     """Those that have nothing to do with the head, such as a segmenter's prototypes."""
     if form.outputs == "original":
         return []
-    consumed = plan.consumed | {tensors[one.tensor] for one in plan.head.carried.values()}
+    # The plan has the head's own as they were found. By now they may be read from further back.
+    asked = (one for name, one in plan.head.carried.items() if name not in HEADS_OWN)
+    consumed = plan.consumed | {tensors[one.tensor] for one in asked}
     upstream = ancestors(consumed, reads_shape)
     return [
         value
