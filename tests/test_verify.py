@@ -255,6 +255,9 @@ def test_results_are_saved_without_torch_and_checked_elsewhere(tmp_path):
     assert report
     for check in ("op", "op on synthetic inputs", "matches onnxruntime"):
         assert statuses(report)["saved onnxruntime-body", check] == "passed"
+    with zipfile.ZipFile("r.zip") as archive:
+        runs = json.loads(archive.read("index.json"))["cases"][0]["runs"]
+    assert runs["onnxruntime-body"].keys() == {"outputs", "error", "fp16", "fused"}
 
 
 def rewritten(change, source="r.zip", name="changed.zip"):

@@ -48,7 +48,13 @@ def saving(path: Path, op: dict[str, Any]) -> Iterator[Callable[[Case, Runs], No
 
         def add(case: Case, runs: Runs) -> None:
             stored = {
-                name: vars(run) | {"outputs": store(run.outputs)} for name, run in runs.items()
+                name: {
+                    "outputs": store(run.outputs),
+                    "error": run.error,
+                    "fp16": run.fp16,
+                    "fused": run.fused,
+                }
+                for name, run in runs.items()
             }
             cases.append(vars(case) | {"feeds": store(case.feeds), "runs": stored})
 
