@@ -174,6 +174,18 @@ def test_the_interval_is_paired_and_seeded(dataset):
     assert any(gains(seed, [0, 1]) != [better] for seed in (1, 2, 3))
 
 
+def test_the_mean_of_the_splits_does_not_narrow_the_interval(dataset):
+    finds = np.random.default_rng(0).random((100, 60)) < 0.5  # So the picks differ between splits.
+    validation = validated(dataset, finds)
+    picks = [validation.picks(range(30)), validation.picks(range(30, 60))]
+    _, (gain,) = validation.compare(picks)
+    before, after = (100.0 * finds[np.arange(100), own[validation.folds]] for own in picks)
+    gains = after - before  # [splits, images]
+    spread = np.sqrt(gains.var(axis=1).mean() / 100 + gains.mean(axis=1).var())
+    assert gain.value == pytest.approx(gains.mean())
+    assert gain.high - gain.value == pytest.approx(1.96 * spread, rel=0.05)
+
+
 def test_every_fold_gets_its_share_of_the_images_with_objects():
     objects = [[0] * (number % 10 == 0) for number in range(100)]
     folds = assign_folds(objects, np.random.default_rng(0))

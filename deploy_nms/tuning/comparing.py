@@ -92,9 +92,10 @@ class CrossValidation:
         scored = self._dataset.scored(
             lambda step: self._held_out(*step, images, weights), steps, self._threads
         )
-        scores = list(tracked(scored, len(steps), "Resampling", self._progress))
-        means = np.reshape(scores, (len(picks), SPLITS, -1)).mean(axis=1)
-        return means[:, 0].tolist(), [_gain(other - means[0]) for other in means[1:]]
+        listed = list(tracked(scored, len(steps), "Resampling", self._progress))
+        scores = np.reshape(listed, (len(picks), SPLITS, len(weights)))
+        gains = [_gain(other - scores[0]) for other in scores[1:]]
+        return scores[..., 0].mean(axis=1).tolist(), gains
 
     def _held_out(
         self, picks: Integers, folds: Integers, images: Sequence[int], weights: Doubles
@@ -109,15 +110,18 @@ class CrossValidation:
 
 
 def _gain(differences: Doubles) -> Gain:
-    """From the difference on the images as they are, and then on each resample.
+    """From each split's difference on the images as they are, and then on each resample.
 
     The resamples give only the spread. They have fewer distinct objects of each class, which can
     shift a gain in AP by half its size, and their percentiles with it.
+
+    The spread is over the splits too, which stands in for choosing again on each resample. That of
+    their mean is too narrow: it finds a gain among equal settings up to four times too often.
     """
     # Rounded, so that the order of a sum cannot pass for a gain. Adding 0 drops the sign of 0.
-    differences = differences.round(8) + 0
-    reach = NormalDist().inv_cdf(0.5 + CONFIDENCE / 200) * float(np.nanstd(differences[1:]))
-    value = float(differences[0])
+    value = float(differences[:, 0].mean().round(8) + 0)
+    spread = float(np.nanstd(differences[:, 1:]).round(8))
+    reach = NormalDist().inv_cdf(0.5 + CONFIDENCE / 200) * spread
     return Gain(value, value - reach, value + reach)
 
 
