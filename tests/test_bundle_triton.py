@@ -240,17 +240,20 @@ def test_launch_finds_the_library_wherever_the_bundle_is(path, tmp_path):
     assert (done.returncode, "has a : or ;" in done.stderr) == (2, True)
 
 
-def test_build_compiles_the_library_from_the_bundle_alone(path, tmp_path):
+def test_build_compiles_the_library_from_the_bundle_alone(path, tmp_path, monkeypatch):
     folder, _ = bundled(save_patched(path, target="plugin"), "triton")
-    folder, programs = folder.rename(tmp_path / "a folder"), tmp_path / "programs"
+    folder, programs = folder.rename(tmp_path / AWKWARD), tmp_path / "programs"
     (folder / "lib" / LIBRARY).unlink()
     done = script(folder / "launch.sh", programs=programs, tritonserver=SERVER)
     assert (done.returncode, "Run its build.sh" in done.stderr) == (2, True)
 
-    done = script(folder / "build.sh", "-DCMAKE_BUILD_TYPE=Unoptimised", programs=programs)
+    (temporary := tmp_path / "temporary").mkdir()
+    with monkeypatch.context() as context:
+        context.setenv("TMPDIR", str(temporary))
+        done = script(folder / "build.sh", "-DCMAKE_BUILD_TYPE=Unoptimised", programs=programs)
     assert done.returncode == 0, done.stderr
     assert printed(script(folder / "launch.sh", programs=programs))[1]
-    assert not list(folder.glob(".*"))
+    assert not [*folder.glob(".*"), *tmp_path.rglob("made"), *temporary.iterdir()]
 
 
 def test_the_cuda_library_is_left_to_build(path):

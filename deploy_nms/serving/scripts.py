@@ -35,8 +35,13 @@ trap 'exit 1' HUP INT TERM
 PATH=$PATH:/usr/local/cuda/bin:/usr/src/tensorrt/bin
 """
 _COMPILE = """
-cmake -S plugins -B "$scratch" {flag} "$@"
-cmake --build "$scratch" --parallel "${{CMAKE_BUILD_PARALLEL_LEVEL:-2}}" --target {target}
+# CMake writes its folders' paths into code unescaped, so it must not see the bundle's.
+work=$(mktemp -d)
+trap 'rm -rf "$scratch" "$work"' EXIT
+cp -R plugins "$work"
+cmake -S "$work/plugins" -B "$work/build" {flag} "$@"
+cmake --build "$work/build" --parallel "${{CMAKE_BUILD_PARALLEL_LEVEL:-2}}" --target {target}
+cp "$work/build/{library}" "$scratch"
 mkdir -p lib
 mv "$scratch/{library}" lib/
 """
