@@ -128,6 +128,22 @@ def test_a_replaced_nms(path, frame, op_type, live):
     assert_finds_the_block(nvinfer(bundled(path, "deepstream")[0], frame), [0.9])
 
 
+@pytest.mark.parametrize("op_type", ["EfficientNMS_TRT", "NonMaxSuppression"])
+def test_a_replaced_nms_that_was_given_y_first(path, frame, op_type):
+    model = with_nms(op_type)
+    (corners,) = [node for node in model.graph.node if node.output == ["indices"]]
+    corners.input[:] = ["y_first", "x_first", "y_last", "x_last"]
+    options = {"max_detections": 5, "soft": "none"}
+    folder, report = bundled(replaced(path, model, **options), "deepstream")
+    assert "--outputs deepstream --box-format yxyx" in report.notices[0]
+
+    shutil.rmtree(folder)
+    replaced(path, model, **options, outputs="deepstream", box_format="yxyx")
+    folder, report = bundled(path, "deepstream")
+    assert "yxyx" not in "".join(report.notices)
+    assert_finds_the_block(nvinfer(folder, frame), [0.9])
+
+
 @pytest.mark.parametrize("batch", [1, "B"])
 def test_a_fused_model(path, frame, batch):
     saved(path, ensembles.fuse(ensembles.trio(batch)))
@@ -222,6 +238,14 @@ def test_an_unknown_number_of_classes(path):
     assert "number of classes" in refused(save_patched(path, model), "deepstream")
     folder, _ = bundled(path, "deepstream", names="coco", input_size="8x80")
     assert config_of(folder)["num-detected-classes"] == "80"
+
+
+def test_more_classes_than_a_label_file_should_hold(path):
+    model = graph("""(float[1,3,8,8] images) => (float[1,8,4] boxes, float[1,8,1048577] scores) {
+        scores = custom.Scores(images)
+        boxes = custom.Boxes(images)
+    }""")
+    assert "1,048,577 classes" in refused(save_patched(path, model), "deepstream")
 
 
 def test_a_uint8_input(path, frame):

@@ -19,6 +19,7 @@ PARSER, PARSER_LIBRARY = "NvDsInferParseYolo", "lib/libnvdsinfer_custom_impl_Yol
 
 _GET_PARSER = "Build it from github.com/marcoslucianops/DeepStream-Yolo, and copy it there."
 _RGB, _BGR, _GREY = 0, 1, 2
+_MAX_CLASSES = 2**20  # Each takes a line of the label file.
 
 
 def write_deepstream(
@@ -39,6 +40,7 @@ def write_deepstream(
         nvinfer_graph.check_engine(subject)
         shutil.copyfile(path, folder / ENGINE)
     else:
+        report.notices += nvinfer_graph.assumptions(subject)
         subject = nvinfer_graph.with_packed_output(subject)
         nvinfer_graph.feed_only_the_image(subject)
         fix_image_size(subject, request)
@@ -104,6 +106,10 @@ def _class_count(subject: Subject, names: Mapping[int, str]) -> int:
         raise DeployNmsError(
             "nvinfer must be told the number of classes, and the model does not show it. Pass "
             "--names with a file that has a line for each class."
+        )
+    if count > _MAX_CLASSES:
+        raise DeployNmsError(
+            f"The model has {count:,} classes, and a bundle holds at most {_MAX_CLASSES:,}."
         )
     return count
 

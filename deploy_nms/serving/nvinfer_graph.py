@@ -5,6 +5,7 @@
 3. The parser reads the first output as FP32 [B,K,6], with boxes in pixels.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -53,6 +54,18 @@ def the_image(subject: Subject) -> ir.Value:
     if image is None or len(image.shape or ()) != 4:
         raise _not_one_image(subject)
     return image
+
+
+def assumptions(subject: Subject) -> Iterator[str]:
+    """A replaced NMS's own outputs pass boxes on in any order. The parser needs x first."""
+    record = subject.record
+    is_recognised = record.head.family != "unknown" and not record.head_options.family
+    if record.form.outputs == "original" and not (subject.fused or is_recognised):
+        way = " If y does, patch the original with --outputs deepstream --box-format yxyx."
+        yield (
+            "The model's own NMS does not show the order of x and y, so x is taken to come first."
+            + way * (record.head.encoding.box_format == "xyxy")
+        )
 
 
 def with_packed_output(subject: Subject) -> Subject:
