@@ -1,6 +1,5 @@
 """`--target standard` in OpenVINO, a runtime that the bodies were not written for."""
 
-import os
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -25,7 +24,6 @@ from tests.support.running import BLOCK
 from tests.support.shared import images_in, shared, yolo_input
 from tests.test_fusion_node import assert_follows_reference
 
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 openvino = pytest.importorskip("openvino", reason="OpenVINO is not installed")
 
 both_forms = pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
