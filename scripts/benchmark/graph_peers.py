@@ -77,9 +77,9 @@ def _decoded(example, encoding):
     axis = 1 if encoding.score_layout == "channels_first" else 2
 
     def channels(name, first, end):
-        return op.Cast(
-            op.Slice(inputs.get(name, inputs["scores"]), [first], [end], [axis]), to=FLOAT
-        )
+        head = inputs.get(name, inputs["scores"])
+        whole = first == 0 and end >= head.shape[axis]  # A Slice would copy it.
+        return op.Cast(head if whole else op.Slice(head, [first], [end], [axis]), to=FLOAT)
 
     scores = channels("scores", encoding.score_offset, 2**31)
     if encoding.activation == "sigmoid":

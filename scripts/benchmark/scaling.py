@@ -21,8 +21,11 @@ from scripts.benchmark.workloads import (
 from tests.support.heads import batched, packed
 
 
+LEAST_MB = 1.0  # Less than this is noise.
+
+
 def _op(head):
-    return ours.op(head, SETTINGS["eval"], DECODED)(head), head["scores"].nbytes
+    return ours.op(head, SETTINGS["eval"], DECODED)(head)
 
 
 def _anchors(scale):
@@ -54,7 +57,7 @@ def _alike(scale, identical=False, equal=False):
 
 def _unlimited(scale):
     boxes, scores = flat_boxes(100_000 * scale)
-    return partial(soft_nms, boxes, scores), boxes.nbytes + scores.nbytes
+    return partial(soft_nms, boxes, scores)
 
 
 # An input that fits a cache at only one of its sizes would measure the cache, so these are large.
@@ -85,8 +88,8 @@ def _peak_bytes(call):
 
 
 def _cost(case, scale):
-    call, input_bytes = case(scale)
-    return (input_bytes + _peak_bytes(call)) / 1e6, median_us(call, 0.5) / 1e3
+    call = case(scale)
+    return max(_peak_bytes(call) / 1e6, LEAST_MB), median_us(call, 0.5) / 1e3
 
 
 def scaling(options):
@@ -99,5 +102,5 @@ def scaling(options):
             rows.append([name, time, more_time, ratios[-1][0], bytes_, more_bytes, ratios[-1][1]])
         for measure, worst in zip(("time", "memory"), np.max(ratios, axis=0), strict=True):
             yield Result(f"{what}, ten times the input: the most {measure}", worst, 12, True)
-    titles = ["", "ms", "At 10x", "Ratio", "MB with the input", "At 10x", "Ratio"]
+    titles = ["", "ms", "At 10x", "Ratio", "MB", "At 10x", "Ratio"]
     print_table("Ten times the input", titles, rows)

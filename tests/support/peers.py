@@ -30,11 +30,7 @@ def onnx_nms_feeds(inputs, settings, encoding):
 
 def torchvision_nms(head, settings):
     """On one [4+C,N] head: the kept boxes, scores and classes."""
-    if head.is_cuda:
-        classes, anchors = (head[4:] > settings.score_threshold).nonzero(as_tuple=True)
-    else:  # NumPy filters several times faster than torch does on a CPU.
-        passing = np.flatnonzero(head[4:].numpy() > settings.score_threshold)
-        classes, anchors = map(torch.from_numpy, np.divmod(passing, head.shape[1]))
+    classes, anchors = (head[4:] > settings.score_threshold).nonzero(as_tuple=True)
     rows, scores = head[:4, anchors].T, head[4:][classes, anchors]
     centres, reach = rows[:, :2], rows[:, 2:] / 2
     boxes = torch.cat([centres - reach, centres + reach], dim=1)
