@@ -174,6 +174,8 @@ def open_model(
     providers = _PROVIDERS[provider or "cpu"]
     options = require("onnxruntime", "cpu").SessionOptions()
     options.log_severity_level = 4  # Its errors are reported here, once.
+    # Between runs, its idle threads would keep the cores from our own work.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if threads is not None:
         check_integer("threads", threads, 1, 1024)
         options.intra_op_num_threads = threads

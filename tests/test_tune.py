@@ -224,6 +224,13 @@ def test_a_patched_model_keeps_its_form_and_can_lose_its_voting(scenes, tmp_path
     assert any("more than --max-detections" in notice for notice in result.notices)
 
 
+def test_evaluate_only_says_how_the_model_votes(scenes, command):
+    onnx.save(deploy_nms.patch(DETECTOR, vote="score"), "voting.onnx")
+    result = tune(scenes, "voting.onnx", evaluate_only=True, report="voting.html")
+    assert json.loads(result.to_json())["voting"]["vote"] == "score"
+    assert "vote=score" in Path("voting.html").read_text()
+
+
 def test_evaluate_only_scores_the_model_as_it_stands(scenes, command):
     model = patched(Path("a.onnx"), soft="linear", score_threshold=0.4, outputs="efficientnms")
     status, out, message = command(*arguments(scenes, model), "--evaluate-only", "--json", "a.json")

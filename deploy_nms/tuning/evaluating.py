@@ -48,13 +48,14 @@ def evaluate(job: Job, stack: ExitStack) -> Evaluated:
             f"Only scores above {own:g} count here. Published APs, and the sweep's, are at about "
             f"{MIN_SCORE:g}, and are higher for that."
         )
-    outcomes = dataset.outcomes(0)
+    outcomes, voting = dataset.outcomes(0), runner.record.voting
     result = Evaluation(
         **job.facts(dataset, notices),
         preprocessing=runner.preprocessing,
         settings=runner.settings,
         threshold=recommend_threshold(outcomes, lowest, job.precision),
         engine=engine,
+        voting={"vote": voting.vote, "vote_sigma": voting.vote_sigma} if voting else {},
         metrics=outcomes.summary(),
         as_it_stands=point_at(outcomes, 0, lowest),
     )

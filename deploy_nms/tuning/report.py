@@ -99,7 +99,7 @@ def _of_evaluation(done: Evaluated) -> dict[str, Any]:
         shown.append(examples.example(dataset, image, {f"Above {threshold:g}": seen}))
     return {
         **_shared(dataset, {"the model": dataset.outcomes(0)}, result.metric),
-        "settings": listed(asdict(result.settings)),
+        "settings": listed(asdict(result.settings) | result.voting),
         "groups": groups,
         "examples": shown,
     }

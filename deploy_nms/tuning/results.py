@@ -113,6 +113,7 @@ class Tuning(Result):
 @dataclass(kw_only=True)
 class Evaluation(Result):
     engine: Path | None
+    voting: dict[str, Any]  # As options of `patch`.
     metrics: dict[str, float]
     as_it_stands: OperatingPoint
 
@@ -120,6 +121,7 @@ class Evaluation(Result):
         return {
             "mode": "evaluate",
             "engine": self.engine and str(self.engine),
+            "voting": self.voting,
             "metrics": self.metrics,
             "as_it_stands": asdict(self.as_it_stands),
         }
