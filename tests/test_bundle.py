@@ -55,6 +55,7 @@ def test_the_function(model, tmp_path):
         ("raw.onnx --for triton", "deploy-nms patch raw.onnx"),
         ("full/notes --for triton -o out", "not an ONNX model"),
         ("absent.engine --for triton --source model.onnx", "Cannot read absent.engine"),
+        ("model.onnx --for triton -o \x1b]0;title\a/out", r"\x1b]0;title\x07"),
         ("full --for triton", "it is a folder"),
         ("model.onnx --for triton -o full", "not an empty folder"),
         ("model.onnx --for triton -o link", "not an empty folder"),

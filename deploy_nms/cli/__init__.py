@@ -38,5 +38,7 @@ def main() -> None:
     try:
         app(prog_name="deploy-nms")
     except DeployNmsError as error:
-        typer.echo(f"error: {error}", err=True)
+        # A file's name, or a runtime's words about a model, can hold a terminal's control codes.
+        text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(error))
+        typer.echo(f"error: {text}", err=True)
         sys.exit(2)

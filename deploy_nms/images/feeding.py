@@ -1,6 +1,5 @@
 """Turns image files into the tensors that one model takes."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from deploy_nms.errors import DeployNmsError
 from deploy_nms.images.fitting import (
     Input,
     channels_and_sides,
+    exported_size,
     fitted,
     input_of,
     layout_of,
@@ -90,9 +90,7 @@ class Feeder:
             if one.name in unread and one.shape in ((), (1,), (None,))
         } | dict(constants or {})
         preprocessing = less_own_scaling(model.graph, preprocessing)
-        # Ultralytics records the size that it exported at.
-        size = re.fullmatch(r"\[(\d{1,4}), ?(\d{1,4})\]", model.metadata_props.get("imgsz", ""))
-        return cls(inputs, preprocessing, constants, size and (int(size[1]), int(size[2])))
+        return cls(inputs, preprocessing, constants, exported_size(model))
 
     def batches(self, paths: Iterable[Path]) -> Iterator[Batch]:
         """Reads as it goes, and holds one batch at a time."""

@@ -1,5 +1,6 @@
 """What a model's image input says about its preprocessing. `patch` and the feeder both ask."""
 
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,6 +30,12 @@ def input_of(value: ir.Value) -> Input:
         raise DeployNmsError(f"The input {quote(value.name)} is not a tensor of a stated rank.")
     shape = tuple(size if isinstance(size, int) and size > 0 else None for size in value.shape)
     return Input(str(value.name), value.type.dtype.numpy(), shape)
+
+
+def exported_size(model: ir.Model) -> tuple[int, int] | None:
+    """Ultralytics records the size that it exported at."""
+    size = re.fullmatch(r"\[(\d{1,4}), ?(\d{1,4})\]", model.metadata_props.get("imgsz", ""))
+    return (int(size[1]), int(size[2])) if size else None
 
 
 def to_store(graph: ir.Graph, steps: Preprocessing, given: Collection[str]) -> Preprocessing:

@@ -1,6 +1,5 @@
 """What is to be served: a patched or fused model, and perhaps an engine built from it."""
 
-import re
 import stat
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,14 @@ from deploy_nms.fusion import record as fused_record
 from deploy_nms.fusion.record import FusedRecord
 from deploy_nms.fusion.targets import fusion_nodes
 from deploy_nms.heads.graph import quote
-from deploy_nms.images.fitting import Input, channels_and_sides, fitted, input_of, layout_of
+from deploy_nms.images.fitting import (
+    Input,
+    channels_and_sides,
+    exported_size,
+    fitted,
+    input_of,
+    layout_of,
+)
 from deploy_nms.metadata import Record
 from deploy_nms.model_io import load_model
 from deploy_nms.preprocessing import Preprocessing
@@ -87,11 +93,7 @@ def fit_image(subject: Subject, image: Input, request: Request) -> Preprocessing
     steps = subject.record.preprocessing.overridden({"input_size": request.input_size})
     layout = layout_of(image, steps.input_layout)
     steps, (_, *sides) = fitted(image, layout, steps), channels_and_sides(image, layout)
-    # Ultralytics records the size that it exported at.
-    usual = re.fullmatch(
-        r"\[(\d{1,4}), ?(\d{1,4})\]", subject.model.metadata_props.get("imgsz", "")
-    )
-    size = steps.input_size or (usual and (int(usual[1]), int(usual[2]))) or sides
+    size = steps.input_size or exported_size(subject.model) or sides
     height, width = (side or other for side, other in zip(sides, size, strict=True))
     if not (height and width):
         raise DeployNmsError(
