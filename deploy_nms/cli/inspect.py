@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from deploy_nms.cli.starting import no_cycle_collection
+
 if TYPE_CHECKING:
     from deploy_nms.inspection import Inspection, Tensor
 
@@ -22,10 +24,11 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a model's head and any NMS in it; if it is patched, its settings and how to load it."""
-    from deploy_nms.heads.graph import printable
-    from deploy_nms.inspection import inspect_model
+    with no_cycle_collection():
+        from deploy_nms.heads.graph import printable
+        from deploy_nms.inspection import inspect_model
 
-    found = inspect_model(model, family)
+        found = inspect_model(model, family)
     if as_json:
         typer.echo(json.dumps(asdict(found), indent=2, default=lambda scalar: scalar.item()))
         return

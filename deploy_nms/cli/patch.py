@@ -1,14 +1,12 @@
 """`deploy-nms patch`"""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deploy_nms.cli import options as flags
+from deploy_nms.cli.starting import no_cycle_collection
 from deploy_nms.settings import MAX_DETECTIONS_LIMIT, Settings, Voting
 
 if TYPE_CHECKING:
@@ -130,7 +128,7 @@ def patch(
     A model that has NMS inside, or is patched already, brings its own defaults.
     """
     options = {name: v for name, v in context.params.items() if name not in ("model", "output")}
-    with _no_cycle_collection():
+    with no_cycle_collection():
         from deploy_nms.model_io import save_model
         from deploy_nms.patching import patch_model
 
@@ -140,17 +138,6 @@ def patch(
     for notice in patched.notices:
         typer.echo(f"notice: {notice}", err=True)
     typer.echo("\n".join([*_found(patched), *_wrote(patched, written), *_usage(patched, output)]))
-
-
-@contextmanager
-def _no_cycle_collection() -> Iterator[None]:
-    """Modules and graphs last as long as the command, so searching them for garbage is in vain."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # Python would search them again on its way out.
-        gc.enable()
 
 
 def _found(patched: "Patched") -> list[str]:
