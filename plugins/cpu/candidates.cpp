@@ -52,12 +52,15 @@ ScannedGroups::ScannedGroups(const Head& head, const Grouping& grouping, const P
 }
 
 std::vector<Key> ScannedGroups::open(float lowest) const {
+  const auto reaches = [&](const BoundedGroup& group) { return group.bound >= lowest; };
+  const size_t longest = grouping_.longest;
   std::vector<Key> keys;
+  // Room that is never written takes no memory, whereas growing would copy.
+  keys.reserve((std::count_if(groups_.get(), groups_.get() + size_, reaches) + 4) * longest);
   size_t count = 0;
   for (int32_t i = 0; i < size_; ++i) {
-    if (groups_[i].bound < lowest) continue;
-    if (keys.size() < count + grouping_.longest)
-      keys.resize(2 * count + size_t{4} * grouping_.longest);
+    if (!reaches(groups_[i])) continue;
+    if (keys.size() < count + longest) keys.resize(count + 4 * longest);
     Key* const found = keys.data() + count;
     int32_t found_count =
         routines_.open(head_, grouping_.at(head_, groups_[i].index), lowest, found);

@@ -9,7 +9,8 @@ struct Range {
   int32_t first, end;
 };
 
-// Classes that are read at once. From main memory, that is nearly twice as fast as one at a time.
+// Places in the scores that are read at once. From main memory, that is nearly twice as fast as one
+// at a time.
 constexpr int32_t kStreams = 4;
 
 struct BoundedGroup {

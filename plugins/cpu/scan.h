@@ -68,12 +68,18 @@ class Scan {
         found_(found) {}
 
   int32_t run() {
+    const bool long_rows = plane_.channel_stride == 1 && grouping_.columns >= kLanes;
     if (grouping_.stretches) {
       stretches();
     } else if (plane_.anchor_stride == 1 && !objectness_is_a_bound()) {
-      rows_across_channels();
-    } else if (plane_.channel_stride == 1 && grouping_.columns >= kLanes) {
-      long_rows();
+      in_tiles([&](int32_t first, int32_t size, float* highest) {
+        across_channels(first, size, highest);
+      });
+    } else if (long_rows && !objectness_is_a_bound()) {
+      in_tiles(
+          [&](int32_t first, int32_t size, float* highest) { along_rows(first, size, highest); });
+    } else if (long_rows) {
+      likely_rows();
     } else {
       gathered_rows(range_.first);
     }
@@ -140,27 +146,15 @@ class Scan {
     return highest;
   }
 
-  // Each lane follows one anchor through the classes, in tiles that keep the reads sequential.
-  void rows_across_channels() {
+  // `measure(first, size, highest)` gives the highest raw score of each anchor of a tile.
+  template <class Measure>
+  NMS_INLINE void in_tiles(Measure measure) {
     constexpr int32_t kTile = 4096;
     float highest[kTile];
     const int32_t whole = range_.end - (range_.end - range_.first) % kLanes;
     for (int32_t first = range_.first, size; first < whole; first += size) {
       size = smaller(whole - first, kTile);
-      for (int32_t i = 0; i < size; ++i) highest[i] = -INFINITY;
-      for (int32_t column = 0; column < grouping_.columns; column += kStreams) {
-        int32_t starts[kStreams];
-        for (int32_t n = 0; n < kStreams; ++n) {
-          starts[n] = plane_.position(
-              first, grouping_.first_column + smaller(column + n, grouping_.columns - 1));
-        }
-        for (int32_t i = 0; i < size; i += kLanes) {
-          Floats so_far = load<Floats>(highest + i);
-          for (const int32_t start : starts)
-            so_far = larger(load_scores<kHalf>(plane_, start + i), so_far);
-          store(highest + i, so_far);
-        }
-      }
+      measure(first, size, highest);
       record_rows(first, first + size, [&](int32_t anchor, uint32_t) {
         return load<Floats>(highest + (anchor - first));
       });
@@ -168,7 +162,36 @@ class Scan {
     gathered_rows(whole);
   }
 
-  void long_rows() {
+  // Each lane follows one anchor through the classes.
+  void across_channels(int32_t first, int32_t size, float* highest) const {
+    const Plane plane = plane_;  // A copy, which the stores below cannot alias.
+    for (int32_t i = 0; i < size; ++i) highest[i] = -INFINITY;
+    for (int32_t column = 0; column < grouping_.columns; column += kStreams) {
+      int32_t starts[kStreams];
+      for (int32_t n = 0; n < kStreams; ++n) {
+        starts[n] = plane.position(
+            first, grouping_.first_column + smaller(column + n, grouping_.columns - 1));
+      }
+      for (int32_t i = 0; i < size; i += kLanes) {
+        Floats so_far = load<Floats>(highest + i);
+        for (const int32_t start : starts)
+          so_far = larger(load_scores<kHalf>(plane, start + i), so_far);
+        store(highest + i, so_far);
+      }
+    }
+  }
+
+  void along_rows(int32_t first, int32_t size, float* highest) const {
+    static_assert(kLanes % kStreams == 0);
+    for (int32_t i = 0; i < size / kStreams; ++i) {
+      for (int32_t row = i; row < size; row += size / kStreams) {
+        highest[row] =
+            highest_of(plane_.position(first + row, grouping_.first_column), grouping_.columns);
+      }
+    }
+  }
+
+  void likely_rows() {
     record_rows(range_.first, range_.end, [&](int32_t first, uint32_t lanes) {
       Floats highest{};
       for (; lanes; lanes &= lanes - 1) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace deploy_nms::cpu {
 namespace {
@@ -40,16 +41,34 @@ Tiers::Tiers(const Head& head, const Processor& processor, float lowest_score)
 
 std::vector<Candidate> Tiers::next() {
   const float lowest = choose_groups();
-  std::vector<Key> keys = groups_.open(lowest);
-  keep_if(keys, [&](Key key) { return key < floor_; });
-  const auto key_at = [&](int32_t i) { return keys[i]; };
-  floor_ = floor_for(budget_.candidates(), static_cast<int32_t>(keys.size()), key_at,
+  if (lowest != opened_to_) {
+    waiting_ = groups_.open(lowest);
+    keep_if(waiting_, [&](Key key) { return key < floor_; });
+    opened_to_ = lowest;
+  }
+  const auto key_at = [&](int32_t i) { return waiting_[i]; };
+  floor_ = floor_for(budget_.candidates(), static_cast<int32_t>(waiting_.size()), key_at,
                      lowest_key(lowest));
-  keep_if(keys, [&](Key key) { return key >= floor_; });
-  std::vector<Candidate> tier = with_finite_boxes(head_, routines_, keys);
+  std::vector<Candidate> tier = with_finite_boxes(head_, routines_, take_down_to_floor());
   keep_within_limit(tier);
   budget_.grow();
   return tier;
+}
+
+std::vector<Key> Tiers::take_down_to_floor() {
+  if (floor_ == lowest_key(opened_to_)) return std::exchange(waiting_, {});
+  std::vector<Key> taken;
+  taken.reserve(std::min<size_t>(budget_.candidates().most, waiting_.size()));
+  size_t left = 0;
+  for (const Key key : waiting_) {
+    if (key >= floor_) {
+      taken.push_back(key);
+    } else {
+      waiting_[left++] = key;
+    }
+  }
+  waiting_.resize(left);
+  return taken;
 }
 
 // The lowest bound that the budget can afford to open.

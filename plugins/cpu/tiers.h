@@ -20,6 +20,7 @@ class Tiers {
 
  private:
   float choose_groups() const;
+  std::vector<Key> take_down_to_floor();
   void keep_within_limit(std::vector<Candidate>& tier);
 
   const Head& head_;
@@ -29,6 +30,8 @@ class Tiers {
   TierBudget budget_;
   int32_t room_;
   Key floor_ = UINT64_MAX;
+  float opened_to_ = NAN;
+  std::vector<Key> waiting_;  // Below the floor, and scoring at least `opened_to_`.
 };
 
 }  // namespace deploy_nms::cpu
