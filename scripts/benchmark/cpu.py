@@ -32,7 +32,7 @@ PEERS = (
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)} (default: all)")
-    parser.add_argument("--images", type=int, help="how many images, at most (default: all)")
+    parser.add_argument("--images", type=int, help="how many images, at most")
     parser.add_argument("--plot", help="where to draw YOLOv8n's times")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

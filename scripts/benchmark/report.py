@@ -50,14 +50,14 @@ def plot(times_by_setting, title, path):
     """A panel of bars for each setting. Ours are the contenders whose names say so."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    figure = Figure(figsize=(10.5, 4.4), layout="constrained")
     panels = figure.subplots(1, len(times_by_setting), sharey=True)
     names = sorted(first := next(iter(times_by_setting.values())), key=first.get, reverse=True)
     colours = ["#0b7a75" if name.startswith("Ours") else "#a9b0b8" for name in names]
     for axes, (setting, times) in zip(panels, times_by_setting.items(), strict=True):
         bars = axes.barh(names, [times[name] for name in names], color=colours)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set(title=setting, xlabel="µs an image, one thread (less is better)", xmargin=0.12)
+        axes.set(title=setting, xlabel="µs an image, one thread (less is better)", xmargin=0.16)
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title)
     figure.savefig(path, dpi=100)
