@@ -215,11 +215,12 @@ def test_progress_shows_the_builders_phases_and_ctrl_c_stops_it():
             return super().add_task(description, **options)
 
     write()
+    handler = signal.getsignal(signal.SIGINT)  # A background job's is not Python's default.
     with pytest.raises(KeyboardInterrupt):
         build_engine(MODEL, ENGINE, runtime="rtx", progress=Interrupted(disable=True))
     assert phases
     assert set(files()) == {"tiny.onnx"}
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @needs_rtx

@@ -115,3 +115,11 @@ def test_each_package_is_needed_and_its_extra_is_named(run, name, package):
     assert (done.returncode, done.stderr[:7]) == (2, "error: "), done.stderr
     named = re.findall(r"pip install '\.\[(\w+)\]'", done.stderr)
     assert package in packages_of(*named), done.stderr
+
+
+def test_help_imports_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", "-m", "deploy_nms", "--help"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"numpy", "onnx", "onnxruntime", "torch"})
