@@ -20,7 +20,6 @@ from scripts.benchmark.workloads import (
 )
 from tests.support.heads import batched, packed
 
-
 LEAST_MB = 1.0  # Less than this is noise.
 
 
